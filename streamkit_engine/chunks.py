@@ -1,0 +1,247 @@
+"""Chunks: what a source yields and a consumer receives.
+
+They are frozen, and their JSON form is tagged by `type`. That form is stored in journals and sent
+over HTTP, so a field may be added with a default but never renamed.
+"""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import msgspec
+
+from . import errors
+
+
+class _Chunk(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, tag_field="type"):
+    pass
+
+
+class Text(_Chunk, frozen=True, gc=False, tag="text"):
+    """More of the answer."""
+
+    delta: str
+
+
+class Reasoning(_Chunk, frozen=True, gc=False, tag="reasoning"):
+    """More of the model's thinking."""
+
+    delta: str
+
+
+class ToolCallStart(_Chunk, frozen=True, tag="tool-call-start"):
+    """A tool call begins. With `server`, the provider runs it and the caller must not."""
+
+    id: str
+    name: str
+    server: bool = False
+
+
+class ToolCallDelta(_Chunk, frozen=True, gc=False, tag="tool-call-delta"):
+    """More of a call's arguments, as unparsed text."""
+
+    id: str
+    delta: str
+
+
+class ToolCallReady(_Chunk, frozen=True, tag="tool-call-ready"):
+    """A call's arguments have ended. If they do not parse, `args` is None and `raw_args` holds them."""
+
+    id: str
+    name: str
+    args: Any
+    raw_args: str | None = None
+    kind: str | None = None
+    """The provider's item type, for a call that is not a plain function call."""
+
+
+class ToolProgress(_Chunk, frozen=True, tag="tool-progress"):
+    """A tool has begun to run, or reports how far it is."""
+
+    id: str
+    message: str = ""
+
+
+class ToolResult(_Chunk, frozen=True, tag="tool-result"):
+    """What the call `id` returned, or its `error`."""
+
+    id: str
+    result: Any = None
+    error: str | None = None
+    elapsed: float | None = None
+    """Seconds."""
+
+
+class Approval(_Chunk, frozen=True, tag="approval"):
+    """Something waits for a person's yes or no."""
+
+    id: str
+    title: str = ""
+    call_id: str | None = None
+
+
+class Diff(_Chunk, frozen=True, tag="diff"):
+    """A proposed change to a text."""
+
+    id: str
+    original: str | None = None
+    modified: str | None = None
+    hunks: list[Any] | None = None
+    patch: str | None = None
+
+
+class Citation(_Chunk, frozen=True, tag="citation"):
+    """The sources of the answer. Each has `url` and `title` where the provider gave them."""
+
+    sources: list[dict[str, Any]]
+
+
+class Usage(_Chunk, frozen=True, tag="usage"):
+    """Tokens spent. The `Usage` chunks of a stream add up."""
+
+    input_tokens: int = 0
+    """As reported, cached tokens included."""
+    output_tokens: int = 0
+    """As reported, reasoning tokens included."""
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    unreported_tokens: int = 0
+    """Estimated output of attempts that were cut before they reported any."""
+    wasted_tokens: int = 0
+    """Output that was generated and then thrown away by a retry."""
+    saved_tokens: int = 0
+    """Output that a retry kept by continuing."""
+    raw: dict[str, Any] | None = None
+    """The provider's last usage object."""
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens + self.unreported_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+            self.unreported_tokens + other.unreported_tokens,
+            self.wasted_tokens + other.wasted_tokens,
+            self.saved_tokens + other.saved_tokens,
+            other.raw or self.raw,
+        )
+
+
+class Rewind(_Chunk, frozen=True, tag="rewind"):
+    """A retry took a different path. The fields say what still stands; drop the rest."""
+
+    text: str
+    reasoning: str = ""
+    tool_calls: tuple[str, ...] = ()
+    """The ids of the calls that stand."""
+    attachments: int = 0
+    """How many of the `Approval`, `Diff` and `Citation` chunks so far stand."""
+
+    def after(self, base: "Rewind") -> "Rewind":
+        """The same rewind, for a stream in which `base` came first and stays."""
+        return Rewind(
+            base.text + self.text,
+            base.reasoning + self.reasoning,
+            base.tool_calls + self.tool_calls,
+            base.attachments + self.attachments,
+        )
+
+
+class Native(msgspec.Struct, frozen=True):
+    """A turn in its provider's own words, to be sent back unchanged: signatures, images, server tools."""
+
+    format: str
+    """`openai`, `openai-responses`, `anthropic` or `gemini`."""
+    content: Any
+
+
+class Done(_Chunk, frozen=True, tag="done"):
+    """The provider said that the answer is finished."""
+
+    finish_reason: str | None = "stop"
+    """`stop`, `length`, `tool_calls`, `refusal`, `content_filter`, `pause`, `max_steps` or `other`."""
+    summary: str | None = None
+    raw_finish_reason: str | None = None
+    refusal: str | None = None
+    """The model's own words, where it refused and the format keeps them apart from the text."""
+    model: str | None = None
+    """The `preset:name` that wrote the answer."""
+    stitched: bool = False
+    """The model was told to carry on after a cut, so the answer may have a seam."""
+    native: Native | None = None
+    """Set only where the turn holds more than text and plain tool calls."""
+
+
+class Error(_Chunk, frozen=True, tag="error"):
+    """The stream failed. From a source, yielding this equals raising `exception()`."""
+
+    message: str
+    kind: str = "ProviderError"
+    """The exception's class name."""
+    status: int | None = None
+    code: str | None = None
+    retryable: bool | None = None
+    retry_after: float | None = None
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        kind = type(error).__name__
+        if isinstance(error, errors.StreamError):
+            return cls(error.message, kind, error.status, error.code, error.retryable, error.retry_after)
+        return cls(str(error) or kind, kind)
+
+    def exception(self) -> errors.StreamError:
+        kind = getattr(errors, self.kind, None)
+        if not (isinstance(kind, type) and issubclass(kind, errors.StreamError)):
+            kind = errors.StreamError
+        return kind(
+            self.message,
+            status=self.status,
+            code=self.code,
+            retryable=self.retryable,
+            retry_after=self.retry_after,
+        )
+
+
+Chunk = (
+    Text
+    | Reasoning
+    | ToolCallStart
+    | ToolCallDelta
+    | ToolCallReady
+    | ToolProgress
+    | ToolResult
+    | Approval
+    | Diff
+    | Citation
+    | Usage
+    | Rewind
+    | Done
+    | Error
+)
+
+
+def join_adjacent(chunks: Iterable[Chunk]) -> list[Chunk]:
+    """The same chunks, with each run of `Text` or of `Reasoning` made one."""
+    joined: list[Chunk] = []
+    deltas: list[str] = []
+    kind: Any = None
+    chunk: Any
+    for chunk in chunks:
+        if type(chunk) is kind:
+            deltas.append(chunk.delta)
+            continue
+        if deltas:
+            joined.append(kind("".join(deltas)))
+        kind = type(chunk)
+        if kind is Text or kind is Reasoning:
+            deltas = [chunk.delta]
+        else:
+            kind, deltas = None, []
+            joined.append(chunk)
+    if deltas:
+        joined.append(kind("".join(deltas)))
+    return joined

@@ -1,0 +1,139 @@
+"""Every exception that streamkit raises.
+
+StreamkitError
+├── ConfigError            a bad argument, setting or input file (also a ValueError)
+├── JournalError           the journal cannot be opened, read or written
+└── StreamError            one stream failed
+    ├── ConnectionLost     the connection broke
+    │   └── ConnectFailed  it was never made
+    ├── Truncated          the reply ended before the provider said it had finished
+    ├── StreamTimeout      one of the `Timeouts` ran out
+    ├── ProtocolError      the reply is not what the format promises
+    ├── TooLarge           an event or a reply is over its size limit
+    ├── ProviderError      the provider said no
+    │   ├── RateLimited    429, or overloaded
+    │   ├── AuthFailed     a bad key
+    │   └── QuotaSpent     no credit left
+    ├── Unavailable        the endpoint stayed out of reach
+    ├── BudgetExceeded     a token budget ran out
+    ├── SourceError        a user's source broke the rules for sources
+    └── Aborted            `result()` of an aborted stream
+"""
+
+
+class StreamkitError(Exception):
+    """The base of all our errors."""
+
+
+class ConfigError(StreamkitError, ValueError):
+    """A bad argument, setting or input file."""
+
+
+class JournalError(StreamkitError):
+    """The journal cannot be opened, read or written."""
+
+
+class StreamError(StreamkitError):
+    """One stream failed."""
+
+    retryable = False
+    """Another attempt may succeed."""
+    fatal = False
+    """Every other request of the job would fail in the same way."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int | None = None,
+        code: str | None = None,
+        retryable: bool | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.retry_after = retry_after
+        if retryable is not None:
+            self.retryable = retryable
+
+    @property
+    def message(self) -> str:
+        return str(self.args[0])
+
+
+class ConnectionLost(StreamError):
+    """The connection broke."""
+
+    retryable = True
+
+
+class ConnectFailed(ConnectionLost):
+    """No connection could be made."""
+
+
+class Truncated(StreamError):
+    """The reply ended before the provider said it had finished."""
+
+    retryable = True
+
+
+class StreamTimeout(StreamError):
+    """A time limit ran out. `code` names it: `first_chunk`, `idle` or `total`."""
+
+    retryable = True
+
+
+class ProtocolError(StreamError):
+    """The reply is not what the format promises."""
+
+    retryable = True
+
+
+class TooLarge(StreamError):
+    """An event or a reply is over its size limit."""
+
+
+class ProviderError(StreamError):
+    """The provider refused the request, or reported a failure inside the stream."""
+
+    retryable = True
+
+    def __str__(self) -> str:
+        return f"HTTP {self.status}: {self.message}" if self.status else self.message
+
+
+class RateLimited(ProviderError):
+    """The provider asks for fewer requests: a 429, or an overload."""
+
+
+class AuthFailed(ProviderError):
+    """The provider does not accept the key."""
+
+    retryable = False
+    fatal = True
+
+
+class QuotaSpent(ProviderError):
+    """The account has no credit or quota left."""
+
+    retryable = False
+    fatal = True
+
+
+class Unavailable(StreamError):
+    """The endpoint has never answered, or stayed out of reach for too long."""
+
+    fatal = True
+
+
+class BudgetExceeded(StreamError):
+    """A token budget ran out. `code` is `stream` or `job`."""
+
+
+class SourceError(StreamError):
+    """A user's source broke the rules for sources."""
+
+
+class Aborted(StreamError):
+    """The stream was aborted, so it has no result."""

@@ -1,0 +1,261 @@
+"""The one reducer: chunks in; text, reasoning, tool calls and usage out."""
+
+from collections.abc import Iterable
+from itertools import takewhile
+from typing import Any
+
+from .chunks import (
+    Approval,
+    Chunk,
+    Citation,
+    Diff,
+    Done,
+    Error,
+    Reasoning,
+    Rewind,
+    Text,
+    ToolCallDelta,
+    ToolCallReady,
+    ToolCallStart,
+    ToolProgress,
+    ToolResult,
+    Usage,
+)
+from .messages import Message, ToolCall, ToolStatus
+
+_NO_USAGE = Usage()
+_FOLD_AT = 128  # a short string costs some 50 bytes, so deltas are folded into blocks
+_KEPT_APART = 8
+CHARS_PER_TOKEN = 4
+
+
+def estimate_tokens(deltas: int, characters: int) -> int:
+    """Most endpoints send a token a delta. Deltas too long for that are measured by length."""
+    return deltas if characters <= deltas * 2 * CHARS_PER_TOKEN else characters // CHARS_PER_TOKEN
+
+
+class _Deltas:
+    """A text that grows by small pieces."""
+
+    __slots__ = ("_blocks", "_folded", "recent")
+
+    def __init__(self) -> None:
+        self.recent: list[str] = []
+        self._blocks: list[str] = []
+        self._folded = 0
+
+    @property
+    def count(self) -> int:
+        return self._folded + len(self.recent)
+
+    @count.setter
+    def count(self, count: int) -> None:
+        self._folded = count - len(self.recent)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._blocks)) + sum(map(len, self.recent))
+
+    def __str__(self) -> str:
+        if len(self._blocks) > 1:
+            self._blocks = ["".join(self._blocks)]
+        return "".join(self._blocks + self.recent)
+
+    def fold(self) -> None:
+        older = self.recent[:-_KEPT_APART]
+        self._blocks.append("".join(older))
+        self._folded += len(older)
+        del self.recent[:-_KEPT_APART]
+
+    def tail(self, length: int) -> str:
+        found = "".join(self.recent)
+        for block in reversed(self._blocks):
+            if len(found) >= length:
+                break
+            found = block[-length:] + found
+        return found[-length:]
+
+    def replace(self, text: str) -> None:
+        if text != (old := str(self)):
+            self._folded = self.count * len(text) // max(len(old), 1)
+            self._blocks = [text]
+            self.recent.clear()
+
+
+class StreamState:
+    """What a consumer holds after applying a stream's chunks in order."""
+
+    __slots__ = (
+        "_arguments",
+        "_calls",
+        "_reasoning",
+        "_text",
+        "_thought",
+        "attachments",
+        "done",
+        "error",
+        "usage",
+    )
+
+    def __init__(self, chunks: Iterable[Chunk] = ()) -> None:
+        self._text = _Deltas()
+        self._reasoning = _Deltas()
+        # The latest run of reasoning: how many text deltas came before it, and where it starts.
+        self._thought = (-1, 0)
+        self._calls: dict[str, ToolCall] = {}
+        self._arguments: dict[str, list[str]] = {}
+        self.attachments: list[Approval | Diff | Citation] = []
+        self.usage = _NO_USAGE
+        self.done: Done | None = None
+        self.error: Error | None = None
+        self.apply(chunks)
+
+    def apply(self, chunks: Iterable[Chunk]) -> None:
+        recent = self._text.recent
+        for chunk in chunks:
+            if type(chunk) is Text:
+                recent.append(chunk.delta)
+            else:
+                self._apply_other(chunk)
+        if len(recent) > _FOLD_AT:
+            self._text.fold()
+
+    def _apply_other(self, chunk: Chunk) -> None:
+        if type(chunk) is Reasoning:
+            if self._thought[0] != self._text.count:
+                self._thought = (self._text.count, len(self._reasoning))
+            self._reasoning.recent.append(chunk.delta)
+            if len(self._reasoning.recent) > _FOLD_AT:
+                self._reasoning.fold()
+        elif type(chunk) is ToolCallDelta:
+            if chunk.id in self._arguments:
+                self._arguments[chunk.id].append(chunk.delta)
+        elif type(chunk) is Usage:
+            self.usage += chunk
+        elif type(chunk) is Done:
+            self.done, self.error = chunk, None
+        elif type(chunk) is Error:
+            self.error = chunk
+        elif type(chunk) is Rewind:
+            self._rewind(chunk)
+        elif isinstance(chunk, Approval | Diff | Citation):
+            self.attachments.append(chunk)
+        else:
+            self._apply_tool(chunk)
+
+    def _apply_tool(self, chunk: Chunk) -> None:
+        match chunk:
+            case ToolCallStart(id, name, server):
+                self._calls[id] = ToolCall(id, name, status=ToolStatus.STREAMING, server=server)
+                self._arguments[id] = []
+            case ToolCallReady(id, name, args, raw_args, kind):
+                call = self._calls.setdefault(id, ToolCall(id, name))
+                call.name, call.args, call.raw_args, call.kind = name or call.name, args, raw_args, kind
+                call.status = ToolStatus.ERROR if args is None else ToolStatus.PENDING
+                self._arguments.pop(id, None)
+            case ToolProgress(id) if id in self._calls:
+                self._calls[id].status = ToolStatus.EXECUTING
+            case ToolResult(id, result, error, elapsed):
+                call = self._calls.setdefault(id, ToolCall(id, ""))
+                call.result, call.error, call.elapsed = result, error, elapsed
+                call.status = ToolStatus.SUCCESS if error is None else ToolStatus.ERROR
+
+    def _rewind(self, to: Rewind) -> None:
+        self._text.replace(to.text)
+        self._reasoning.replace(to.reasoning)
+        self._thought = (-1, 0)
+        standing = set(to.tool_calls)
+        self._calls = {id: call for id, call in self._calls.items() if id in standing}
+        self._arguments = {id: parts for id, parts in self._arguments.items() if id in standing}
+        del self.attachments[to.attachments :]
+        self.done = self.error = None
+
+    @property
+    def text(self) -> str:
+        return str(self._text)
+
+    def tail(self, length: int) -> str:
+        """The last `length` characters of the text, without building all of it."""
+        return self._text.tail(length)
+
+    @property
+    def reasoning(self) -> str:
+        return str(self._reasoning)
+
+    @property
+    def finished_reasoning(self) -> str:
+        """The reasoning that text has followed."""
+        text_before, start = self._thought
+        return self.reasoning[:start] if text_before == self._text.count else self.reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """Every call, those that the provider runs included."""
+        return list(self._calls.values())
+
+    @property
+    def sources(self) -> list[dict[str, Any]]:
+        return [source for chunk in self.attachments if type(chunk) is Citation for source in chunk.sources]
+
+    @property
+    def text_deltas(self) -> int:
+        """In how many deltas the text came. A journal stores it, since joining chunks loses it."""
+        return self._text.count
+
+    @text_deltas.setter
+    def text_deltas(self, count: int) -> None:
+        if self._thought[0] == self._text.count:
+            self._thought = (count, self._thought[1])
+        elif self._thought[0] == count:
+            self._thought = (-1, 0)
+        self._text.count = count
+
+    @property
+    def text_tokens(self) -> int:
+        """An estimate of the tokens in the text, trailing whitespace aside."""
+        blank = sum(1 for _ in takewhile(str.isspace, reversed(self._text.recent)))
+        return estimate_tokens(self._text.count - blank, len(self._text))
+
+    def mark(self) -> Rewind:
+        """The rewind that would bring a consumer back to this moment."""
+        return Rewind(self.text, self.reasoning, tuple(self._calls), len(self.attachments))
+
+    def message(self) -> Message:
+        """The assistant's turn, to send back in the next request."""
+        return Message(
+            "assistant",
+            self.text or (self.done and self.done.refusal) or "",
+            self.reasoning,
+            [call for call in self._calls.values() if not call.server],
+            sources=self.sources,
+            native=self.done.native if self.done else None,
+        )
+
+    def replay(self) -> list[Chunk]:
+        """The shortest list of chunks that rebuilds this state."""
+        chunks: list[Chunk] = []
+        if finished := self.finished_reasoning:
+            chunks.append(Reasoning(finished))
+        if text := self.text:
+            chunks.append(Text(text))
+        if unfinished := self.reasoning[len(finished) :]:
+            chunks.append(Reasoning(unfinished))
+        for call in self._calls.values():
+            chunks += self._replay_call(call)
+        chunks += self.attachments
+        if self.usage != _NO_USAGE:
+            chunks.append(self.usage)
+        if end := self.done or self.error:
+            chunks.append(end)
+        return chunks
+
+    def _replay_call(self, call: ToolCall) -> list[Chunk]:
+        chunks: list[Chunk] = [ToolCallStart(call.id, call.name, call.server)]
+        if call.status is ToolStatus.STREAMING:
+            arguments = "".join(self._arguments[call.id])
+            return [*chunks, ToolCallDelta(call.id, arguments)] if arguments else chunks
+        chunks.append(ToolCallReady(call.id, call.name, call.args, call.raw_args, call.kind))
+        if call.status is ToolStatus.EXECUTING:
+            chunks.append(ToolProgress(call.id))
+        elif call.status is ToolStatus.SUCCESS or call.error is not None:
+            chunks.append(ToolResult(call.id, call.result, call.error, call.elapsed))
+        return chunks
