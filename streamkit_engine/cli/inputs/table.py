@@ -1,0 +1,100 @@
+"""CSV and TSV. The header is the first line that, split at some separator, has the columns we need."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any, TextIO
+
+from .records import MAX_COLUMNS, MAX_ROW_CHARACTERS, BadRow, Records, lines_of, listed, plain_name, shown
+from .template import Template
+
+_SEPARATORS = ",\t;|"
+_NO_SEPARATOR = "\0"  # in a file of one column, a comma is part of the prompt
+_HEADER_WITHIN = 30
+_MAX_HEADER_CHARACTERS = 2**20
+
+
+def _reader(lines: Iterable[str], separator: str) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+
+
+def _splits(lines: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """The first row of `lines` under each separator."""
+    if len(lines[0]) <= _MAX_HEADER_CHARACTERS:
+        for separator in _SEPARATORS:
+            with suppress(csv.Error):
+                yield separator, [cell.strip() for cell in next(_reader(lines, separator))]
+
+
+def find_header(lines: list[str], template: Template | None) -> tuple[str, list[str]] | None:
+    """The separator and the columns, if `lines` start with a header."""
+    headers = []
+    for separator, cells in _splits(lines):
+        names = set(map(plain_name, cells))
+        if names >= set(map(plain_name, template.columns)) if template else names & {"prompt", "messages"}:
+            headers.append((separator if len(cells) > 1 else _NO_SEPARATOR, cells))
+    return max(headers, key=lambda header: len(header[1]), default=None)
+
+
+def read_table(file: TextIO, template: Template | None) -> Records:
+    lines = lines_of(file)
+    head = list(islice(lines, _HEADER_WITHIN))
+    for skipped in range(len(head)):
+        if header := find_header(head[skipped:], template):
+            yield from _read_body(chain(head[skipped:], lines), header[0], skipped)
+            return
+    if any(map(str.strip, head)):
+        raise _no_header(head, template)
+
+
+def _no_header(head: list[str], template: Template | None) -> BadRow:
+    rows = [(cells, at + 1) for at, line in enumerate(head) for _, cells in _splits([line])]
+    cells, line = max(rows, key=lambda row: sum(map(bool, row[0])), default=([], 1))
+    if template:
+        return BadRow(template.lacking(cells), line)
+    return BadRow(
+        f"no column is named prompt or messages (found {listed(cells)}). Name one so in a header row, "
+        "or build the prompt with --template '{column}'",
+        line,
+    )
+
+
+def _name_columns(header: list[str], line: int) -> list[str]:
+    columns = [cell.strip() for cell in header]
+    while not columns[-1]:
+        columns.pop()
+    if len(columns) > MAX_COLUMNS:
+        raise BadRow(f"over the limit of {MAX_COLUMNS:,} columns", line)
+    columns = [name or f"column {at}" for at, name in enumerate(columns, 1)]
+    name, count = Counter(columns).most_common(1)[0]
+    if count > 1:
+        raise BadRow(f"{count} columns are named {shown(name)}; rename one", line)
+    return columns
+
+
+def _read_body(lines: Iterable[str], separator: str, skipped: int) -> Records:
+    reader = _reader(lines, separator)
+    header = next(reader)
+    columns = _name_columns(header, skipped + 1)
+    width = len(columns)
+    while True:
+        line = skipped + reader.line_num + 1
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            advice = 'A cell that starts with " must end with one, and each " inside it must be doubled'
+            yield line, BadRow(f"bad quoting ({error}). {advice}")
+            continue
+        if cells is None:
+            return
+        if not "".join(cells).strip() or [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
+            continue  # an empty row, or the header again where files were joined
+        if len(cells) > width and "".join(cells[width:]).strip():
+            advice = f"put double quotes around a cell that holds {separator!r}"
+            yield line, BadRow(f"{len(cells)} cells under {width} columns; {advice}")
+        else:
+            cells += [""] * (width - len(cells))
+            yield line, dict(zip(columns, cells, strict=False))
