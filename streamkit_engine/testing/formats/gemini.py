@@ -1,0 +1,129 @@
+"""Gemini's generateContent."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from ..answers import Generation
+from ..conversation import Refusal, Request, ToolCall, Turn
+from ..http import dump
+from .base import SLOT, Format, Steps, fill, parsed_arguments, sign, text_of
+
+_FINISH_REASONS = {"stop": "STOP", "tool_calls": "STOP", "length": "MAX_TOKENS", "content_filter": "SAFETY"}
+_STATUSES = {
+    400: "INVALID_ARGUMENT",
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    429: "RESOURCE_EXHAUSTED",
+    503: "UNAVAILABLE",
+    529: "UNAVAILABLE",
+}
+_SIGNATURE = sign("thought")
+_SCHEMA_FIELDS = ("parametersJsonSchema", "parameters_json_schema", "parameters")
+
+
+class Gemini(Format):
+    def parse(self, body: dict[str, Any]) -> Request:
+        model, _, method = self.http.path.rpartition("/")[2].rpartition(":")
+        stream = method == "streamGenerateContent"
+        if stream and self.http.query.get("alt") != "sse":
+            raise Refusal(400, "The simulator streams only with ?alt=sse.")
+        system = body.get("systemInstruction")
+        turns = [Turn("system", text_of(system["parts"]))] if system else []
+        turns += [turn for content in body["contents"] for turn in _turns(content)]
+        tools = {
+            function["name"]: next((function[field] for field in _SCHEMA_FIELDS if field in function), None)
+            for tool in body.get("tools") or ()
+            for function in tool.get("functionDeclarations", ())
+        }
+        max_tokens = (body.get("generationConfig") or {}).get("maxOutputTokens")
+        request = Request("gemini", body, model, turns, tools, max_tokens, stream)
+        if any(turn.tool_calls and not turn.signed for turn in request.since_prompt):
+            raise Refusal(400, "Function call is missing a thought_signature in functionCall parts.")
+        return request
+
+    def adapt(self, generation: Generation) -> None:
+        """A call arrives whole or not at all."""
+        for call in generation.calls:
+            call.fragments = [call.arguments]
+        if generation.finish_reason == "length":
+            generation.calls = [call for call in generation.calls if parsed_arguments(call.arguments)]
+
+    def steps(self, generation: Generation) -> Steps:
+        def chunk(part: dict[str, Any], *, last: bool = False) -> bytes:
+            return b"data: %b\r\n\r\n" % dump(self._response(generation, [part], last))
+
+        yield b""
+        yield from fill(chunk({"text": SLOT, "thought": True}), generation.reasoning)
+        yield from fill(chunk({"text": SLOT}), generation.text)
+        yield from map(chunk, _call_parts(generation))
+        yield chunk(_text_part(generation, ""), last=True)
+
+    def whole(self, generation: Generation) -> dict[str, Any]:
+        parts: list[dict[str, Any]] = []
+        if generation.reasoning:
+            parts.append({"text": "".join(generation.reasoning), "thought": True})
+        if generation.text:
+            parts.append(_text_part(generation, "".join(generation.text)))
+        return self._response(generation, [*parts, *_call_parts(generation)], True)
+
+    def _response(self, generation: Generation, parts: list[dict[str, Any]], last: bool) -> dict[str, Any]:
+        candidate: dict[str, Any] = {"content": {"parts": parts, "role": "model"}, "index": 0}
+        usage = {"promptTokenCount": generation.input_tokens, "totalTokenCount": generation.input_tokens}
+        if last:
+            candidate["finishReason"] = _FINISH_REASONS.get(
+                generation.finish_reason, generation.finish_reason
+            )
+            usage["candidatesTokenCount"] = generation.output_tokens - len(generation.reasoning)
+            usage["totalTokenCount"] += generation.output_tokens
+            if generation.reasoning:
+                usage["thoughtsTokenCount"] = len(generation.reasoning)
+        return {
+            "candidates": [candidate],
+            "usageMetadata": usage,
+            "modelVersion": self.request.model,
+            "responseId": generation.id[:23],
+        }
+
+    @classmethod
+    def error(cls, refusal: Refusal) -> dict[str, Any]:
+        status = _STATUSES.get(refusal.status, "INTERNAL")
+        error: dict[str, Any] = {"code": refusal.status, "message": refusal.message, "status": status}
+        if refusal.code:
+            error["details"] = [{"@type": "type.googleapis.com/google.rpc.ErrorInfo", "reason": refusal.code}]
+        return {"error": error}
+
+    def error_event(self, refusal: Refusal) -> bytes:
+        """Bare JSON, with no `data:` before it."""
+        return json.dumps(self.error(refusal), indent=2).encode() + b"\n"
+
+
+def _turns(content: dict[str, Any]) -> Iterator[Turn]:
+    parts = content["parts"]
+    turn = Turn({"user": "user", "model": "assistant"}[content.get("role") or "user"])
+    turn.text = text_of([part for part in parts if not part.get("thought")])
+    for part in parts:
+        signature = part.get("thoughtSignature")
+        if signature not in (None, _SIGNATURE, "skip_thought_signature_validator"):
+            raise Refusal(400, "Corrupted thought signature.")
+        # Results are matched to calls by name, since ids are optional.
+        if call := part.get("functionCall"):
+            turn.signed |= bool(signature) and not turn.tool_calls
+            turn.tool_calls.append(ToolCall(call["name"], call.get("args", {}), call["name"]))
+        elif result := part.get("functionResponse"):
+            yield Turn("tool", dump(result["response"]).decode(), call_id=result["name"])
+    if not parts or any("functionResponse" not in part for part in parts):
+        yield turn
+
+
+def _text_part(generation: Generation, text: str) -> dict[str, Any]:
+    signed = generation.reasoning and not generation.calls
+    return {"text": text, "thoughtSignature": _SIGNATURE} if signed else {"text": text}
+
+
+def _call_parts(generation: Generation) -> Iterator[dict[str, Any]]:
+    for index, call in enumerate(generation.calls):
+        function = {"name": call.name, "args": parsed_arguments(call.arguments)}
+        part = {"functionCall": {**function, "id": call.id} if call.id else function}
+        yield part if index else {**part, "thoughtSignature": _SIGNATURE}

@@ -1,0 +1,186 @@
+"""Send one reply down a connection, on time, and commit its fault."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+from time import monotonic
+
+from .answers import Generation
+from .conversation import Refusal
+from .faults import CUTS, Fault, FaultKind
+from .formats.base import DONE, Format, Steps
+from .framing import Framing
+from .http import Connection
+from .pacer import Pacer
+from .records import RecordedRequest
+
+_UNPACED_BATCH = 128
+_KEEP_ALIVE_INTERVAL = 0.05
+_RESET_DELAY = 0.02  # a reset can discard data that the client has not read yet
+
+
+@dataclass
+class Script:
+    """A reply ready to send. Delta n, from 0, is due at `first_due + n * interval`."""
+
+    format: Format
+    generation: Generation
+    steps: Steps
+    deltas: int
+    first_due: float
+    interval: float
+
+
+def cut_point(fault: Fault | None, deltas: int) -> int:
+    """How many of the deltas are sent before the fault."""
+    if fault is None or fault.kind not in CUTS or fault.kind == FaultKind.SHORTER_RETRY:
+        return deltas
+    if fault.kind == FaultKind.CUT_TOOL_CALL:
+        return max(0, deltas - 1)
+    return deltas // 2 if fault.after is None else min(fault.after, deltas)
+
+
+class Playback:
+    def __init__(
+        self,
+        connection: Connection,
+        script: Script,
+        fault: Fault | None,
+        record: RecordedRequest,
+        pacer: Pacer,
+        on_end: Callable[["Playback"], None],
+    ) -> None:
+        self.connection = connection
+        self.script = script
+        self.record = record
+        self._fault = fault if fault and fault.kind in CUTS else None
+        self._pacer = pacer
+        self._on_end = on_end
+        self._framing = Framing(script.generation.quirks)
+        self._stop_at = cut_point(fault, script.deltas)
+        self._ended = False
+
+    def start(self, headers: dict[str, str]) -> None:
+        self.connection.on_lost = self._release
+        head = self.connection.head(200, {**self._framing.headers, **headers})
+        self.connection.transport.write(head + self._framing.encode(next(self.script.steps)))
+        self._play()
+
+    def _play(self) -> None:
+        script = self.script
+        due = script.first_due + self.record.tokens_sent * script.interval
+        if due > monotonic():
+            self._pacer.call_at(due, self._send)
+        else:
+            self._send()
+
+    def _send(self) -> None:
+        """The hot path: once per token."""
+        connection, script, record = self.connection, self.script, self.record
+        if self._ended or connection.transport.is_closing():
+            return
+        if not connection.writable:
+            connection.on_writable = self._send
+            return
+        sent = record.tokens_sent
+        if sent == self._stop_at:
+            self._finish()
+            return
+        if script.interval:
+            record.tokens_sent = sent = sent + 1
+            connection.transport.write(self._framing.encode(next(script.steps)))
+        else:
+            batch = min(_UNPACED_BATCH, self._stop_at - sent)
+            record.tokens_sent = sent = sent + batch
+            connection.transport.write(b"".join(map(self._framing.encode, islice(script.steps, batch))))
+        if sent == self._stop_at:
+            self._send()
+        elif script.interval:
+            self._pacer.call_at(script.first_due + sent * script.interval, self._send)
+        else:
+            asyncio.get_running_loop().call_soon(self._send)
+
+    def _finish(self) -> None:
+        script, fault = self.script, self._fault
+        if fault is None:
+            ending, quirks = next(script.steps), script.generation.quirks
+            if FaultKind.LINGER_WITHOUT_DONE in quirks:
+                self._write(ending.removesuffix(DONE))
+            elif FaultKind.LINGER in quirks:
+                self._write(ending)
+            else:
+                self.end(ending)
+            return
+        match fault.kind:
+            case FaultKind.RESET:
+                self._pacer.call_at(monotonic() + _RESET_DELAY, self._reset)
+            case FaultKind.CLOSE:
+                self._release()
+                self.connection.transport.close()
+            case FaultKind.EOF_IN_EVENT:
+                self.end(_half_an_event(next(script.steps)))
+            case FaultKind.CUT_TOOL_CALL if script.format.request.format == "gemini":  # its calls come whole
+                self.end(_half_an_event(next(script.steps)))
+            case FaultKind.BARE_DONE:
+                self.end(DONE)
+            case FaultKind.LATE_ERROR:
+                self.end(script.format.error_event(simulated_refusal(fault.status or 529)))
+            case FaultKind.STALL | FaultKind.SILENT_STALL:
+                self._stall(fault)
+            case _:
+                self.end()
+
+    def _stall(self, fault: Fault) -> None:
+        def keep_alive() -> None:
+            if self._fault and not self._ended:
+                if self.connection.writable:
+                    self._write(self.script.format.keep_alive)
+                self._pacer.call_at(monotonic() + _KEEP_ALIVE_INTERVAL, keep_alive)
+
+        def go_on() -> None:
+            self._fault, self._stop_at = None, self.script.deltas
+            self.script.first_due += fault.seconds or 0
+            self._play()
+
+        if fault.kind == FaultKind.STALL:
+            keep_alive()
+        if fault.seconds is not None:
+            self._pacer.call_at(monotonic() + fault.seconds, go_on)
+
+    def _reset(self) -> None:
+        if self._ended:
+            return
+        if self.connection.transport.get_write_buffer_size():
+            self._pacer.call_at(monotonic() + _RESET_DELAY, self._reset)
+        else:
+            self.cut()
+
+    def _write(self, events: bytes, ending: Callable[[], bytes] = bytes) -> None:
+        if not self.connection.transport.is_closing():
+            self.connection.transport.write(self._framing.encode(events) + ending())
+
+    def end(self, events: bytes = b"") -> None:
+        """End the response properly, whether or not the reply is whole."""
+        self._release()  # first, so that a client that has seen the end finds it counted
+        self._write(events, self._framing.end)
+        self.connection.end_response()
+
+    def cut(self) -> None:
+        self._release()
+        self.connection.reset()
+
+    def _release(self) -> None:
+        self._ended = True
+        self.connection.on_lost = self.connection.on_writable = None
+        self._on_end(self)
+
+
+def _half_an_event(events: bytes) -> bytes:
+    start = events.find(b"data:")
+    return events[: (start + events.find(b"\n", start)) // 2 + 1]
+
+
+def simulated_refusal(status: int) -> Refusal:
+    messages = {429: "Rate limit reached.", 503: "The service is unavailable.", 529: "Overloaded."}
+    return Refusal(status, messages.get(status, f"The request failed with status {status}.") + " (simulated)")

@@ -1,0 +1,42 @@
+"""What the simulator saw."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .faults import FaultKind
+
+
+@dataclass(slots=True)
+class RecordedRequest:
+    method: str
+    path: str
+    """With the query string."""
+    headers: dict[str, str]
+    """Names are in lower case."""
+    time: float
+    """When it arrived, by `time.monotonic()`."""
+    connection: int
+    """Which connection carried it, from 1."""
+    body: dict[str, Any] = field(default_factory=dict)
+    prompt: str | None = None
+    fault: FaultKind | None = None
+    status: int | None = None
+    """None if the connection was dropped before a response."""
+    tokens_sent: int = 0
+
+
+@dataclass(slots=True)
+class Statistics:
+    requests: int = 0
+    refusals: int = 0
+    """Requests turned away by a rate limit or an outage."""
+    faults: int = 0
+    cancellations: int = 0
+    """Background responses that were cancelled."""
+    tokens_generated: int = 0
+    connections_made: int = 0
+    connections_open: int = 0
+    streams_open: int = 0
+    peak_streams: int = 0
+    requests_per_prompt: dict[str, int] = field(default_factory=dict)
+    """Empty unless requests are recorded."""
