@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import chain, groupby
 from typing import Any
 
 from ..answers import Generation
@@ -31,7 +32,11 @@ class Gemini(Format):
             raise Refusal(400, "The simulator streams only with ?alt=sse.")
         system = body.get("systemInstruction")
         turns = [Turn("system", text_of(system["parts"]))] if system else []
-        turns += [turn for content in body["contents"] for turn in _turns(content)]
+        # Google's SDK sends each chunk of a reply back as a message of its own.
+        for role, contents in groupby(body["contents"], lambda content: content.get("role") or "user"):
+            messages = [content["parts"] for content in contents]
+            for parts in [list(chain(*messages))] if role == "model" else messages:
+                turns += _turns(role, parts)
         tools = {
             function["name"]: next((function[field] for field in _SCHEMA_FIELDS if field in function), None)
             for tool in body.get("tools") or ()
@@ -99,9 +104,8 @@ class Gemini(Format):
         return json.dumps(self.error(refusal), indent=2).encode() + b"\n"
 
 
-def _turns(content: dict[str, Any]) -> Iterator[Turn]:
-    parts = content["parts"]
-    turn = Turn({"user": "user", "model": "assistant"}[content.get("role") or "user"])
+def _turns(role: str, parts: list[dict[str, Any]]) -> Iterator[Turn]:
+    turn = Turn({"user": "user", "model": "assistant"}[role])
     turn.text = text_of([part for part in parts if not part.get("thought")])
     for part in parts:
         signature = part.get("thoughtSignature")

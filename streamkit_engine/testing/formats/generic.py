@@ -10,10 +10,10 @@ from .base import DONE, Format, Steps, quote, text_of
 
 class GenericSSE(Format):
     def parse(self, body: dict[str, Any]) -> Request:
-        body = body or self.http.query
-        messages: list[Any] = body.get("messages") or [{"role": "user", "content": body["prompt"]}]
+        fields: dict[str, Any] = {**self.http.query, **body}
+        messages = fields.get("messages") or [{"role": "user", "content": fields["prompt"]}]
         turns = [Turn(message["role"], text_of(message["content"])) for message in messages]
-        return Request("sse", body, body.get("model", ""), turns, max_tokens=self.http.json.get("max_tokens"))
+        return Request("sse", body, fields.get("model", ""), turns, max_tokens=body.get("max_tokens"))
 
     def adapt(self, generation: Generation) -> None:
         generation.reasoning, generation.calls = [], []
