@@ -6,7 +6,7 @@ from typing import Any, TextIO
 
 import msgspec
 
-from .records import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Records, lines_of
+from .records import HAS_NUL, MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Records, lines_of
 
 _BLOCK = 2**16
 _BLANK = " \t\n\ufeff"  # joining files leaves byte-order marks between rows
@@ -89,9 +89,9 @@ class _Scanner:
             raise BadRow(TOO_LONG, self.line)
         # Doubling keeps the re-parsing of a long row linear.
         more = self._file.read(max(_BLOCK, len(rest)))
-        if "\0" in more:
-            raise UnicodeError("a NUL character")
         self._text, self._at = rest + more, 0
+        if "\0" in more:
+            raise BadRow(HAS_NUL, self.line + self._text.count("\n", 0, self._text.index("\0")))
         return bool(more)
 
     def _move_to(self, at: int) -> None:

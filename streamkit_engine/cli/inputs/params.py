@@ -101,6 +101,14 @@ _SETTINGS = {
 SOMETIMES_PARAMS = _SETTINGS.keys()
 
 
+def is_blank(name: str, value: Any) -> bool:
+    if type(value) is not str:
+        return value is None
+    if name.startswith("stop"):
+        return not value.strip(" ")  # a stop sequence can be any word, or a line break
+    return value.strip().lower() in ("", "na", "n/a", "#n/a", "nan", "null")
+
+
 def as_setting(name: str, value: Any) -> dict[str, Any] | None:
     """`reasoning`, `thinking` and `text` are parameters if they hold the provider's object, else data."""
     if type(value) is str and value.startswith("{"):

@@ -9,6 +9,7 @@ MAX_ROWS = 10_000_000
 MAX_COLUMNS = 10_000
 MAX_DEPTH = 100
 TOO_LONG = f"the row is over the limit of {MAX_ROW_CHARACTERS // 2**20} MiB"
+HAS_NUL = "a NUL character, as in UTF-16 or a binary file; save the file as UTF-8 text"
 
 
 class BadRow(Exception):
@@ -30,7 +31,7 @@ def lines_of(file: TextIO) -> Iterator[str]:
         if len(line) > MAX_ROW_CHARACTERS:
             raise BadRow(TOO_LONG, number)
         if "\0" in line:
-            raise UnicodeError("a NUL character")
+            raise BadRow(HAS_NUL, number)
         yield line
 
 

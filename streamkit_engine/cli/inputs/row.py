@@ -1,21 +1,25 @@
 """From one record of any format to a request: what is asked, how, and what is only carried along."""
 
+import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 
-from .params import CONVERTERS, SOMETIMES_PARAMS, as_setting, structure
+from .params import CONVERTERS, SOMETIMES_PARAMS, as_setting, is_blank, structure
 from .records import MAX_COLUMNS, BadRow, listed, plain_name, shown
 from .template import Template
 
 Prompt = str | list[dict[str, Any]]
 
-_ROLES = {name: name for name in ("id", "custom_id", "prompt", "messages", "model", "params", "system")} | {
+_PURPOSES = {
+    name: name for name in ("id", "custom_id", "prompt", "messages", "model", "params", "system")
+} | {
     "system_prompt": "system",
     "instructions": "system",
 }
+_ROLE = re.compile("[a-z_]+")
 _BATCH_ENVELOPE = ("method", "url", "body")
 _BATCH_URLS = ("/chat/completions", "/responses", "/messages")
 _SYSTEM_PARAMS = frozenset({"system", "instructions", "system_instruction", "systemInstruction"})
@@ -46,7 +50,7 @@ class _Layout:
         self.carried: list[str] = []
         for column in columns:
             name = plain_name(column)
-            role = _ROLES.get(name)
+            role = _PURPOSES.get(name)
             # A column in the template is data, even if it is called `temperature` or `model`.
             is_data = column in self.filled and role not in ("id", "custom_id")
             if template and role in ("prompt", "messages"):
@@ -171,8 +175,7 @@ def _add_param(row: Row, column: str, name: str, value: Any) -> None:
         if setting := as_setting(name, value):
             row.params[name] = setting
             del row.extra[column]
-    # A stop sequence is often a line break.
-    elif value is not None and (type(value) is not str or value.strip(" " if "stop" in name else None)):
+    elif not is_blank(name, value):
         row.params[name] = _converted(name, CONVERTERS[name], value)
 
 
@@ -203,6 +206,9 @@ def _messages(messages: Any) -> list[dict[str, Any]]:
         # Items of the Responses format may have a type instead.
         if type(message) is not dict or type(message.get("role", message.get("type"))) is not str:
             raise BadRow(f"message {number} must be an object with a role, not {shown(message)}")
+        if not _ROLE.fullmatch(message.get("role", "user")):
+            role = shown(message["role"])
+            raise BadRow(f"message {number} has the role {role}; a role is a lower-case word such as user")
         if message.keys() == {"role"}:
             raise BadRow(f"message {number} has no content")
     return messages

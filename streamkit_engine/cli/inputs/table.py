@@ -80,6 +80,7 @@ def _read_body(lines: Iterable[str], separator: str, skipped: int) -> Records:
     header = next(reader)
     columns = _name_columns(header, skipped + 1)
     width = len(columns)
+    prompt = next((name for name in columns if plain_name(name) == "prompt"), None)
     while True:
         line = skipped + reader.line_num + 1
         try:
@@ -97,4 +98,7 @@ def _read_body(lines: Iterable[str], separator: str, skipped: int) -> Records:
             yield line, BadRow(f"{len(cells)} cells under {width} columns; {advice}")
         else:
             cells += [""] * (width - len(cells))
-            yield line, dict(zip(columns, cells, strict=False))
+            record = dict(zip(columns, cells, strict=False))
+            if prompt and "\n" not in record[prompt]:  # the indentation of several lines may matter
+                record[prompt] = record[prompt].strip()
+            yield line, record
