@@ -31,7 +31,7 @@ PIECES = [
     "<div>\nhtml</div>",
     "<!-- open",
     "-->",
-    "![picture](a.png) and [link](http://127.0.0.1/a) <kbd>K</kbd>",
+    "![picture](a.png) and [link](http://127.0.0.1/a)",
     "\ttab",
 ]
 REFERENCES = ["see [ref] and [text][ref]", "[ref]: http://127.0.0.1/1", '[ref]: /2\n"title', 'end"']
@@ -166,5 +166,7 @@ def test_finished_blocks_are_drawn_once(screen, monkeypatch):
     assert drawn.count("first [1]\n\n") == 1
 
 
-def test_stray_key_tags_are_harmless(screen):
+def test_key_tags_count_only_in_pairs(screen):
+    paired = "press <kbd>K</kbd>"
+    assert screen.styled(StreamingMarkdown(paired, False)) == screen.styled(whole(paired))
     assert screen.lines(StreamingMarkdown("a </kbd></kbd> b <kbd>", False)) == ["a  b"]

@@ -18,7 +18,9 @@ _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0
 
 
 def _integer(value: Any) -> int:
-    if type(value) is int or (type(value) is float and value.is_integer()):
+    if type(value) is int:
+        return value
+    if type(value) is float and value.is_integer():
         return int(value)
     if type(value) is str and (found := _WHOLE.fullmatch(value.strip())):
         return int(found[1])

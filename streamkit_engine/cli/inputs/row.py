@@ -83,11 +83,11 @@ class RowBuilder:
                 raise record
             raise BadRow(f'expected an object such as {{"prompt": "Hello"}}, not {shown(record)}')
         layout = self._layout(tuple(record))
-        given = {
-            role: value
-            for role, column in layout.roles.items()
-            if (value := record[column]) is not None and (type(value) is not str or value.strip())
-        }
+        given = {}
+        for role, column in layout.roles.items():
+            value = record[column]
+            if value.strip() if type(value) is str else value is not None:
+                given[role] = value
         row = Row(number, False, line, "", self._params.copy(), None, {})
         for column in layout.carried:
             row.extra[column] = record[column]
@@ -95,7 +95,7 @@ class RowBuilder:
             row.id, row.id_given = _id(given["id"]), True
         for column, name in layout.params:
             _add_param(row, column, name, record[column])
-        if body := self._body(row, given):
+        if ("params" in given or "body" in record) and (body := self._body(row, given)):
             _unpack(body, row, given)
         if self._template:
             if "messages" in given or "prompt" in given:

@@ -91,8 +91,10 @@ def _read_body(lines: Iterable[str], separator: str, skipped: int) -> Records:
             continue
         if cells is None:
             return
-        if not "".join(cells).strip() or [cells[0].lstrip("\ufeff"), *cells[1:]] == header:
-            continue  # an empty row, or the header again where files were joined
+        if not "".join(cells).strip():
+            continue
+        if cells[0].lstrip("\ufeff") == header[0] and cells[1:] == header[1:]:
+            continue  # the header again, where files were joined
         if len(cells) > width and "".join(cells[width:]).strip():
             advice = f"put double quotes around a cell that holds {separator!r}"
             yield line, BadRow(f"{len(cells)} cells under {width} columns; {advice}")
