@@ -102,6 +102,7 @@ def test_an_array_reads_the_same_wherever_its_blocks_end(rows_of, monkeypatch):
         ("in.csv", "id,prompt\n", "has no rows"),
         ("in.json", "[]", "has no rows"),
         ("in.csv", "id,question\n1,Why", "no column is named prompt or messages (found 'id', 'question')"),
+        ("in.csv", "text,kind\nHi,prompt\nYo,reply", "(found 'text', 'kind')"),
         ("in.csv", "id,prompt\n1,Hi, you", "line 2: 3 cells under 2 columns"),
         ("in.csv", 'id,prompt\n1,"Hi\n2,there\n', "line 2: bad quoting"),
         ("in.csv", "prompt,a,a\nx,1,2", "2 columns are named 'a'"),

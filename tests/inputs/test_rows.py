@@ -38,7 +38,12 @@ def test_rows_past_the_limit_are_not_read(rows_of):
 
 def test_parameters_go_to_the_provider_in_order_and_data_is_carried(rows_of):
     data = {"user": "ann", "metadata": {"a": 1}, "n": 3, "text": "t", "reasoning": "because", "body": "b"}
-    params = {"top_p": 1, "thinking": {"type": "enabled"}, "tools": [{"z": 1, "a": 2}]}
+    params = {
+        "top_p": 1,
+        "generationConfig": {},
+        "thinking": {"type": "enabled"},
+        "tools": [{"z": 1, "a": 2}],
+    }
     (row,) = rows_of([{"prompt": "p", "model": "m", **data, **params, "params": {"user": "bob"}}])
     assert json.dumps(row.params) == json.dumps({**params, "user": "bob"})
     assert (row.extra, row.model) == (data, "m")

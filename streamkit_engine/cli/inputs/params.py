@@ -11,7 +11,7 @@ from typing import Any
 
 from ...errors import ConfigError
 from .json_records import parse_json
-from .records import BadRow, shown
+from .records import BadRow, plain_name, shown
 
 _WHOLE = re.compile(r"([+-]?[0-9]{1,30})(?:[.,]00?)?")  # not 1.000 or 1,000, which can be read two ways
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -94,6 +94,11 @@ _NAMES: dict[Callable[[Any], Any], str] = {
     " system_instruction",
 }
 CONVERTERS = {name: convert for convert, names in _NAMES.items() for name in names.split()}
+
+GEMINI_SPELLINGS = {
+    plain_name(name): name
+    for name in ("generationConfig", "safetySettings", "toolConfig", "systemInstruction", "cachedContent")
+}
 
 _SETTINGS = {
     "reasoning": {"effort", "summary", "max_tokens", "enabled", "exclude"},

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from .params import CONVERTERS, SOMETIMES_PARAMS, as_setting, is_blank, structure
+from .params import CONVERTERS, GEMINI_SPELLINGS, SOMETIMES_PARAMS, as_setting, is_blank, structure
 from .records import MAX_COLUMNS, BadRow, listed, plain_name, shown
 from .template import Template
 
@@ -176,7 +176,7 @@ def _add_param(row: Row, column: str, name: str, value: Any) -> None:
             row.params[name] = setting
             del row.extra[column]
     elif not is_blank(name, value):
-        row.params[name] = _converted(name, CONVERTERS[name], value)
+        row.params[GEMINI_SPELLINGS.get(name, name)] = _converted(name, CONVERTERS[name], value)
 
 
 def _prompt(given: dict[str, Any], record: dict[str, Any]) -> Prompt:

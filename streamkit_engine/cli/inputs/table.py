@@ -44,15 +44,23 @@ def read_table(file: TextIO, template: Template | None) -> Records:
     head = list(islice(lines, _HEADER_WITHIN))
     for skipped in range(len(head)):
         if header := find_header(head[skipped:], template):
+            # Under a row as full as itself, it is data with a cell that happens to say "prompt".
+            above = [cells for line in head[:skipped] for at, cells in _splits([line]) if at == header[0]]
+            if any(_filled(cells) >= max(_filled(header[1]), 2) for cells in above):
+                break
             yield from _read_body(chain(head[skipped:], lines), header[0], skipped)
             return
     if any(map(str.strip, head)):
         raise _no_header(head, template)
 
 
+def _filled(cells: list[str]) -> int:
+    return sum(map(bool, cells))
+
+
 def _no_header(head: list[str], template: Template | None) -> BadRow:
     rows = [(cells, at + 1) for at, line in enumerate(head) for _, cells in _splits([line])]
-    cells, line = max(rows, key=lambda row: sum(map(bool, row[0])), default=([], 1))
+    cells, line = max(rows, key=lambda row: _filled(row[0]), default=([], 1))
     if template:
         return BadRow(template.lacking(cells), line)
     return BadRow(
