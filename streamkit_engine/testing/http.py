@@ -1,22 +1,19 @@
-"""Just enough of an HTTP/1.1 server, with the access to the socket that faults need."""
+"""Just enough of an HTTP/1.1 server."""
 
 import asyncio
 import json
-import socket
-import struct
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from http.client import responses
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 from urllib.parse import parse_qsl, unquote
 
 from .conversation import Refusal
+from .transport import Transport
 
 _MAX_HEAD = 64 << 10
 _MAX_BODY = 256 << 20
-_NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -57,15 +54,14 @@ class Handler(Protocol):
     def handle(self, connection: "Connection", request: HTTPRequest) -> None: ...
 
 
-class Connection(asyncio.Protocol):
+class Connection:
     """Hands over one request at a time, and reads the next once the response has ended."""
 
-    transport: asyncio.Transport
+    transport: Transport
 
     def __init__(self, handler: Handler) -> None:
         self.number = 0
         self.served = False
-        self.writable = True
         self.on_writable: Callable[[], None] | None = None
         self.on_lost: Callable[[], None] | None = None
         self._handler = handler
@@ -75,28 +71,23 @@ class Connection(asyncio.Protocol):
         self._responding = False
         self._keep_alive = True
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    def connection_made(self, transport: Transport) -> None:
+        self.transport = transport
         self._handler.connected(self)
 
-    def connection_lost(self, exc: Exception | None) -> None:
+    def connection_lost(self) -> None:
         if self.on_lost:
             self.on_lost()
         self._handler.disconnected(self)
 
-    def pause_writing(self) -> None:
-        self.writable = False
-
     def resume_writing(self) -> None:
-        self.writable = True
         waiting, self.on_writable = self.on_writable, None
         if waiting:
             asyncio.get_running_loop().call_soon(waiting)
 
     def data_received(self, data: bytes) -> None:
         self._buffer += data
-        if self._responding or self.transport.is_closing():
+        if self._responding or self.transport.closing:
             return
         try:
             request = self._read_request()
@@ -174,14 +165,6 @@ class Connection(asyncio.Protocol):
             self.transport.close()
         elif self._buffer:
             asyncio.get_running_loop().call_soon(self.data_received, b"")
-
-    def reset(self) -> None:
-        """Drop the connection with a TCP reset."""
-        if not self.transport.is_closing():
-            self.transport.get_extra_info("socket").setsockopt(
-                socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER
-            )
-        self.transport.abort()
 
 
 def _size(text: str, base: int, so_far: int = 0) -> int:

@@ -13,13 +13,14 @@ class Pacer:
     """Calls each callback in the millisecond that it asks for."""
 
     def __init__(self) -> None:
+        self.max_lag = 0.0
         self._callbacks: dict[int, list[Callable[[], None]]] = {}
         self._milliseconds: list[int] = []
         self._timer: asyncio.TimerHandle | None = None
         self._wakes_at = math.inf
 
     def call_at(self, when: float, callback: Callable[[], None]) -> None:
-        millisecond = round(when * 1000)
+        millisecond = int(when * 1000 + 0.5)
         if callbacks := self._callbacks.get(millisecond):
             callbacks.append(callback)
             return
@@ -32,12 +33,14 @@ class Pacer:
         if self._timer:
             self._timer.cancel()
         self._wakes_at = self._milliseconds[0]
-        self._timer = asyncio.get_running_loop().call_later(self._wakes_at / 1000 - monotonic(), self._run)
+        delay = self._wakes_at / 1000 - monotonic()
+        self._timer = asyncio.get_running_loop().call_later(delay, self._run)
 
     def _run(self) -> None:
         self._timer, self._wakes_at = None, -math.inf
         started = monotonic()
         now = round(started * 1000)
+        self.max_lag = max(self.max_lag, started - self._milliseconds[0] / 1000)
         try:
             # When behind, stop now and then so that the loop can still accept and read.
             while (

@@ -16,6 +16,7 @@ from .pacer import Pacer
 from .records import RecordedRequest
 
 _UNPACED_BATCH = 128
+_RENDERED_AHEAD = 16
 _KEEP_ALIVE_INTERVAL = 0.05
 _RESET_DELAY = 0.02  # a reset can discard data that the client has not read yet
 
@@ -52,6 +53,7 @@ class Playback:
         on_end: Callable[["Playback"], None],
     ) -> None:
         self.connection = connection
+        self._transport = connection.transport
         self.script = script
         self.record = record
         self._fault = fault if fault and fault.kind in CUTS else None
@@ -59,47 +61,61 @@ class Playback:
         self._on_end = on_end
         self._framing = Framing(script.generation.quirks)
         self._stop_at = cut_point(fault, script.deltas)
+        self._interval = script.interval
+        self._due = script.first_due
+        self._ready: list[bytes] = []
         self._ended = False
 
     def start(self, headers: dict[str, str]) -> None:
         self.connection.on_lost = self._release
         head = self.connection.head(200, {**self._framing.headers, **headers})
-        self.connection.transport.write(head + self._framing.encode(next(self.script.steps)))
+        self._transport.write(head + self._framing.encode(next(self.script.steps)))
         self._play()
 
     def _play(self) -> None:
-        script = self.script
-        due = script.first_due + self.record.tokens_sent * script.interval
-        if due > monotonic():
-            self._pacer.call_at(due, self._send)
+        self._due = self.script.first_due + self.record.tokens_sent * self._interval
+        if self._due > monotonic():
+            self._pacer.call_at(self._due, self._send)
         else:
             self._send()
 
     def _send(self) -> None:
         """The hot path: once per token."""
-        connection, script, record = self.connection, self.script, self.record
-        if self._ended or connection.transport.is_closing():
+        transport, ready = self._transport, self._ready
+        if transport.unsent or transport.closing or not ready:
+            self._prepare()
             return
-        if not connection.writable:
-            connection.on_writable = self._send
-            return
-        sent = record.tokens_sent
-        if sent == self._stop_at:
+        self.record.tokens_sent += 1
+        transport.write(ready.pop())
+        self._due += self._interval
+        if ready or self.record.tokens_sent < self._stop_at:
+            self._pacer.call_at(self._due, self._send)
+        else:
             self._finish()
+
+    def _prepare(self) -> None:
+        if self._ended or self._transport.closing:
             return
-        if script.interval:
-            record.tokens_sent = sent = sent + 1
-            connection.transport.write(self._framing.encode(next(script.steps)))
-        else:
-            batch = min(_UNPACED_BATCH, self._stop_at - sent)
-            record.tokens_sent = sent = sent + batch
-            connection.transport.write(b"".join(map(self._framing.encode, islice(script.steps, batch))))
-        if sent == self._stop_at:
+        left = self._stop_at - self.record.tokens_sent
+        if self._transport.unsent:
+            self.connection.on_writable = self._send
+        elif not left:
+            self._finish()
+        elif self._interval:
+            # Among thousands of streams, rendering one token at a time misses the CPU's cache each time.
+            self._ready = self._render(min(left, _RENDERED_AHEAD))[::-1]
             self._send()
-        elif script.interval:
-            self._pacer.call_at(script.first_due + sent * script.interval, self._send)
         else:
-            asyncio.get_running_loop().call_soon(self._send)
+            batch = self._render(min(left, _UNPACED_BATCH))
+            self.record.tokens_sent += len(batch)
+            self._transport.write(b"".join(batch))
+            if len(batch) == left:
+                self._finish()
+            else:
+                asyncio.get_running_loop().call_soon(self._prepare)
+
+    def _render(self, count: int) -> list[bytes]:
+        return list(map(self._framing.encode, islice(self.script.steps, count)))
 
     def _finish(self) -> None:
         script, fault = self.script, self._fault
@@ -117,7 +133,7 @@ class Playback:
                 self._pacer.call_at(monotonic() + _RESET_DELAY, self._reset)
             case FaultKind.CLOSE:
                 self._release()
-                self.connection.transport.close()
+                self._transport.close()
             case FaultKind.EOF_IN_EVENT:
                 self.end(_half_an_event(next(script.steps)))
             case FaultKind.CUT_TOOL_CALL if script.format.request.format == "gemini":  # its calls come whole
@@ -134,7 +150,7 @@ class Playback:
     def _stall(self, fault: Fault) -> None:
         def keep_alive() -> None:
             if self._fault and not self._ended:
-                if self.connection.writable:
+                if not self._transport.unsent:
                     self._write(self.script.format.keep_alive)
                 self._pacer.call_at(monotonic() + _KEEP_ALIVE_INTERVAL, keep_alive)
 
@@ -151,14 +167,13 @@ class Playback:
     def _reset(self) -> None:
         if self._ended:
             return
-        if self.connection.transport.get_write_buffer_size():
+        if self._transport.unsent:
             self._pacer.call_at(monotonic() + _RESET_DELAY, self._reset)
         else:
             self.cut()
 
     def _write(self, events: bytes, ending: Callable[[], bytes] = bytes) -> None:
-        if not self.connection.transport.is_closing():
-            self.connection.transport.write(self._framing.encode(events) + ending())
+        self._transport.write(self._framing.encode(events) + ending())
 
     def end(self, events: bytes = b"") -> None:
         """End the response properly, whether or not the reply is whole."""
@@ -168,10 +183,11 @@ class Playback:
 
     def cut(self) -> None:
         self._release()
-        self.connection.reset()
+        self._transport.reset()
 
     def _release(self) -> None:
         self._ended = True
+        self._ready.clear()
         self.connection.on_lost = self.connection.on_writable = None
         self._on_end(self)
 

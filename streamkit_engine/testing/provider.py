@@ -48,7 +48,6 @@ class _Exchange:
 class Provider:
     def __init__(self, options: Options) -> None:
         self.requests: list[RecordedRequest] = []
-        self.connections: set[Connection] = set()
         self.crash: BaseException | None = None
         self._options = options
         self._counts = Statistics()
@@ -67,6 +66,7 @@ class Provider:
             counts,
             tokens_generated=counts.tokens_generated + running,
             streams_open=len(self._playing),
+            max_lag=self._pacer.max_lag,
             requests_per_prompt=dict(counts.requests_per_prompt),
         )
 
@@ -78,13 +78,11 @@ class Provider:
             playback.cut()
 
     def connected(self, connection: Connection) -> None:
-        self.connections.add(connection)
         self._counts.connections_made += 1
         self._counts.connections_open += 1
         connection.number = self._counts.connections_made
 
     def disconnected(self, connection: Connection) -> None:
-        self.connections.discard(connection)
         self._counts.connections_open -= bool(connection.number)
 
     def handle(self, connection: Connection, http: HTTPRequest) -> None:
@@ -126,7 +124,7 @@ class Provider:
             self._counts.refusals += 1
             if not self._outage_resets:
                 raise simulated_refusal(503)
-            exchange.connection.reset()
+            exchange.connection.transport.reset()
             return
         self._check_key(http)
         format = format_for(http.path)
@@ -174,7 +172,7 @@ class Provider:
         if streamed:
             self._play(exchange, script, fault)
         elif fault and fault.kind in CUTS:
-            exchange.connection.reset()
+            exchange.connection.transport.reset()
         elif background and isinstance(format, OpenAIResponses) and not request.stream:
             exchange.respond(200, dump(format.unfinished(generation, "queued")))
         else:

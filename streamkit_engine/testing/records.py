@@ -38,5 +38,7 @@ class Statistics:
     connections_open: int = 0
     streams_open: int = 0
     peak_streams: int = 0
+    max_lag: float = 0.0
+    """The most seconds that it has been behind its pace, when overloaded or held up by a slow reader."""
     requests_per_prompt: dict[str, int] = field(default_factory=dict)
     """Empty unless requests are recorded."""

@@ -6,6 +6,7 @@ import ssl
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import closing
 from typing import Any, Literal, Self, TypeVar
 
 from . import answers
@@ -13,6 +14,7 @@ from .http import Connection
 from .options import PROFILES, Options
 from .provider import Provider
 from .records import RecordedRequest, Statistics
+from .transport import Listener
 
 T = TypeVar("T")
 
@@ -112,24 +114,10 @@ class Simulator:
         self, listener: socket.socket, tls: ssl.SSLContext | None, started: Future[None]
     ) -> None:
         self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
-        provider = self._provider
-        server = await self._loop.create_server(
-            lambda: Connection(provider), sock=listener, ssl=tls, backlog=_BACKLOG
-        )
-        started.set_result(None)
-        await self._stop.wait()
-        # Connections still being set up are tasks. They must start before the server closes, and
-        # only a task that has started closes its socket when cancelled.
-        while others := asyncio.all_tasks() - {asyncio.current_task()}:
-            await asyncio.sleep(0)
-            for task in others:
-                task.cancel()
-        server.close()
-        await asyncio.sleep(0)
-        while provider.connections:
-            for connection in list(provider.connections):
-                connection.transport.abort()
-            await asyncio.sleep(0)
+        with closing(Listener(listener, tls, lambda: Connection(self._provider))):
+            started.set_result(None)
+            await self._stop.wait()
+        await asyncio.sleep(0)  # the connections learn that they are lost
 
     def _call(self, function: Callable[[], T]) -> T:
         """Run `function` where the provider's state lives."""

@@ -82,3 +82,10 @@ def test_tokens_are_not_early(simulator, options):
     with send(sim, PATHS["chat"], body_for("chat")) as response:
         read_until(response, b"[DONE]")
         assert time.monotonic() - sim.requests[0].time > 0.198
+
+
+def test_it_says_when_it_fell_behind(simulator):
+    sim = simulator(tokens=3, tokens_per_second=1000, reply=lambda request: time.sleep(0.1))
+    assert sim.statistics().max_lag == 0
+    ask(sim)
+    assert sim.statistics().max_lag > 0.09

@@ -137,7 +137,7 @@ def test_the_command_explains_a_busy_port(simulator):
 
 
 def test_the_benchmark_server_over_tls():
-    with Server(tls=True, tokens=7) as server:
+    with Server(tls=True, tokens=30_000) as server:
         context = ssl.create_default_context(cafile=server.ca_file)
         with closing(HTTPSConnection(server.url.removeprefix("https://"), context=context)) as connection:
             connection.request("POST", PATHS["chat"], BODY)
@@ -145,7 +145,7 @@ def test_the_benchmark_server_over_tls():
             server.outage(600)
             connection.request("POST", PATHS["chat"], BODY)
             assert connection.getresponse().status == 503
-        assert server.statistics().tokens_generated == 7
+        assert server.statistics().tokens_generated == 30_000
     assert not is_listening(server.url)
 
 
