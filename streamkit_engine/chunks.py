@@ -4,10 +4,12 @@ They are frozen, and their JSON form is tagged by `type`. That form is stored in
 over HTTP, so a field may be added with a default but never renamed.
 """
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import msgspec
+from msgspec.structs import astuple
 
 from . import errors
 
@@ -118,16 +120,14 @@ class Usage(_Chunk, frozen=True, tag="usage"):
         return self.input_tokens + self.output_tokens + self.unreported_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(
-            self.input_tokens + other.input_tokens,
-            self.output_tokens + other.output_tokens,
-            self.cached_tokens + other.cached_tokens,
-            self.reasoning_tokens + other.reasoning_tokens,
-            self.unreported_tokens + other.unreported_tokens,
-            self.wasted_tokens + other.wasted_tokens,
-            self.saved_tokens + other.saved_tokens,
-            other.raw or self.raw,
-        )
+        return self._combine(operator.add, other, other.raw or self.raw)
+
+    def __sub__(self, other: "Usage") -> "Usage":
+        return self._combine(operator.sub, other, None)
+
+    def _combine(self, how: Callable[[Any, Any], Any], other: "Usage", raw: dict[str, Any] | None) -> "Usage":
+        fields: list[Any] = [*map(how, astuple(self)[:-1], astuple(other)), raw]
+        return Usage(*fields)
 
 
 class Rewind(_Chunk, frozen=True, tag="rewind"):

@@ -3,6 +3,7 @@
 StreamkitError
 ├── ConfigError            a bad argument, setting or input file (also a ValueError)
 ├── JournalError           the journal cannot be opened, read or written
+│   └── TakenOver          another process now owns the stream
 └── StreamError            one stream failed
     ├── ConnectionLost     the connection broke
     │   └── ConnectFailed  it was never made
@@ -31,6 +32,10 @@ class ConfigError(StreamkitError, ValueError):
 
 class JournalError(StreamkitError):
     """The journal cannot be opened, read or written."""
+
+
+class TakenOver(JournalError):
+    """Another process now owns the stream, so this one has stopped it."""
 
 
 class StreamError(StreamkitError):

@@ -47,7 +47,7 @@ def provider_error(
     named += [detail.get(key) for detail in details for key in ("error_code", "reason")]
     codes = [code for code in named if isinstance(code, str) and code != "error"]
     if status is None or status == 200:
-        status = next((int(code) for code in named if re.fullmatch(r"[45]\d\d", str(code))), None)
+        status = next((int(code) for code in map(str, named) if re.fullmatch(r"[45]\d\d", code)), None)
 
     message = _message(fields, body)
     kind = _kind(status, " ".join(codes).lower(), message)

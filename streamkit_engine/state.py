@@ -170,6 +170,11 @@ class StreamState:
         self.done = self.error = None
 
     @property
+    def empty(self) -> bool:
+        """There is nothing that a rewind could take back."""
+        return not (self._calls or self.attachments or len(self._text) or len(self._reasoning))
+
+    @property
     def text(self) -> str:
         return str(self._text)
 

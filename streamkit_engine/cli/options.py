@@ -1,0 +1,97 @@
+"""The options that name a model and say how to talk to it, shared by the subcommands."""
+
+import argparse
+import logging
+import math
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tenacity import stop_after_attempt
+
+from ..errors import ConfigError
+from ..policies import Retry, Timeouts
+from ..providers import Client
+from ..providers.endpoint import RESUME_MODES
+
+Number = TypeVar("Number", int, float)
+
+_FALLBACK = re.compile(r"(?P<model>.+?)(@(?P<url>https?://[^#]+))?(#(?P<variable>\w+))?")
+
+
+def positive(kind: Callable[[str], Number]) -> Callable[[str], Number]:
+    def number(text: str) -> Number:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
+        return value
+
+    return number
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add(
+        "--model",
+        required=required,
+        metavar="PRESET:NAME",
+        help="such as openai:gpt-5, or sim:flaky to try it",
+    )
+    add("--base-url", metavar="URL", help="instead of the preset's address")
+    add("--http2", action="store_true", help="share connections between streams")
+    add("-v", "--verbose", action="store_true", help="log retries and outages to standard error")
+
+
+def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("retries and limits").add_argument
+    add("--max-attempts", type=positive(int), metavar="N", help="default: 6, more while it gains text")
+    add("--idle-timeout", type=positive(float), metavar="S", help="default: 120, doubling after each stall")
+    add("--first-chunk-timeout", type=positive(float), metavar="S", help="default: 600")
+    add("--resume", choices=RESUME_MODES, default="auto", help="how to go on after a cut (default: auto)")
+    add("--rpm", type=positive(float), metavar="N", help="requests a minute (default: find the limit)")
+    add("--tpm", type=positive(float), metavar="N", help="tokens a minute")
+    add("--hedge", type=positive(float), metavar="S", help="race a second request if no token comes by then")
+    add(
+        "--fallback",
+        action="append",
+        default=[],
+        metavar="PRESET:NAME[@URL][#KEY_VARIABLE]",
+        help="the next model to try; may be repeated. A URL of its own gets only the key that you name",
+    )
+
+
+def make_client(args: argparse.Namespace, **overrides: Any) -> Client:
+    """The client that the options describe. It says so if the answers will be simulated."""
+    if args.verbose:
+        logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s")
+        logging.getLogger("streamkit").setLevel(logging.INFO)
+    settings = _policy(args) if "resume" in args else {}
+    client = Client(args.model, base_url=args.base_url, http2=args.http2, **settings | overrides)
+    if client.simulated:
+        print("The provider is simulated: its answers are made-up words, not a model's.", file=sys.stderr)
+    return client
+
+
+def _policy(args: argparse.Namespace) -> dict[str, Any]:
+    seconds = {"idle": args.idle_timeout, "first_chunk": args.first_chunk_timeout}
+    return {
+        "retry": Retry(stop=stop_after_attempt(args.max_attempts) if args.max_attempts else None),
+        "timeouts": Timeouts(**{name: limit for name, limit in seconds.items() if limit}),
+        "resume": args.resume,
+        "rpm": args.rpm,
+        "tpm": args.tpm,
+        "hedge": args.hedge,
+        "fallback": [_fallback(spec, args) for spec in args.fallback],
+    }
+
+
+def _fallback(spec: str, args: argparse.Namespace) -> str | Client:
+    parts = _FALLBACK.fullmatch(spec)
+    if not parts or not (parts["url"] or parts["variable"]):
+        return spec
+    # The preset's usual key is for the preset's usual host.
+    key = os.environ.get(parts["variable"]) if parts["variable"] else ""
+    if key is None:
+        raise ConfigError(f"the fallback {parts['model']} needs a key: set {parts['variable']}")
+    return Client(parts["model"], base_url=parts["url"], api_key=key, resume=args.resume)

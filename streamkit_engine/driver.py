@@ -1,0 +1,82 @@
+"""Drive a user's async iterable safely. Each rule here has a counter-example in the tests.
+
+One task creates, iterates and closes it, inside the attempt's one cancel scope: a scope around each
+`anext` would misnest as soon as the source holds a scope of its own across a `yield`.
+"""
+
+import inspect
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from time import monotonic
+from typing import Any, get_args
+
+import anyio
+from anyio.lowlevel import cancel_shielded_checkpoint
+
+from .adapters import Decoded
+from .adapters.closing import close_source
+from .chunks import Chunk
+from .errors import SourceError
+from .intake import Intake
+from .tasks import peel
+
+_CHUNK_TYPES = frozenset(get_args(Chunk))
+_PULLS_AFTER_STOP = 1000
+
+
+async def drive(factory: Callable[[], Any], intake: Intake, deadline: float) -> None:
+    """Push all that `factory()` yields into `intake`. `deadline` is that of the whole stream."""
+    try:
+        iterable = factory()
+        if inspect.isawaitable(iterable):
+            iterable = await iterable
+        if not isinstance(iterable, AsyncIterable):
+            raise SourceError(
+                f"a source factory must return an async iterable of chunks, not {type(iterable).__name__}"
+            )
+        await _iterate(iterable, intake, deadline)
+    except anyio.get_cancelled_exc_class():
+        if anyio.current_effective_deadline() <= anyio.current_time():
+            raise
+        # On asyncio a cancelled future, or a timeout held across a yield, looks like our own cancellation.
+        intake.fail(SourceError("the source was cancelled from within, by a cancelled future or a timeout"))
+    except Exception as error:
+        intake.fail(peel(error))
+
+
+async def _iterate(iterable: AsyncIterable[Any], intake: Intake, deadline: float) -> None:
+    decoder = iterable.decoder if isinstance(iterable, Decoded) else None
+    iterator: AsyncIterator[Any] = iterable.batches() if isinstance(iterable, Decoded) else aiter(iterable)
+    turns, me = intake.sink.turns, id(intake)
+    unwanted = 0
+    try:
+        async for item in iterator:
+            if type(item) in _CHUNK_TYPES:
+                intake.push([item])
+            elif decoder is None:
+                kind = type(item).__name__
+                intake.fail(SourceError(f"a source must yield chunks such as Text(...), not {kind}"))
+            else:
+                intake.push_decoded(decoder, item)
+
+            if intake.ended:
+                # Pull on, so that the cancellation unwinds nested generators from the inside. Leaving
+                # the loop and calling aclose() would strand their cancel scopes on this task.
+                unwanted += 1
+                if unwanted > _PULLS_AFTER_STOP:
+                    break
+            if turns.holder != me:
+                turns.begin(me, monotonic())
+            elif monotonic() > turns.ends_at:
+                # Shielded, or a scope that the source holds would fire here, in our frame.
+                await cancel_shielded_checkpoint()
+                turns.begin(me, monotonic())
+                if intake.sink.stopped or anyio.current_time() >= deadline:
+                    intake.drop()
+                elif intake.scope.cancel_called:
+                    intake.conclude()
+    finally:
+        if decoder and (intake.scope.cancel_called or not decoder.complete):
+            intake.salvage(decoder)
+        await close_source(iterator)
+        if iterator is not iterable:
+            await close_source(iterable)

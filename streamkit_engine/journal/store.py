@@ -1,0 +1,44 @@
+"""What every journal offers its readers, beyond what a queue needs of it."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import msgspec
+
+from ..queue.journal import Entry, Journal
+from ..status import Status
+
+
+class Record(msgspec.Struct, frozen=True):
+    """All that is stored of one stream."""
+
+    request: Any
+    entry: Entry
+    """Its entries, folded into one."""
+    cursor: int
+
+
+class Summary(msgspec.Struct, frozen=True):
+    id: str
+    status: Status
+    attempts: int
+
+
+class Store(Journal, Protocol):
+    async def get(self, id: str) -> Record | None: ...
+
+    async def read(self, id: str, after: int = 0) -> Sequence[tuple[int, Entry]]:
+        """The entries that follow the cursor `after`, each with its own. A stream's cursors only grow.
+
+        Applying their chunks to the state as of `after` gives the present state. Where the entries
+        since then have been folded away, or the stream has started afresh, they begin with a `Rewind`.
+        """
+        ...
+
+    async def list(
+        self, *, status: Status | None = None, after: str | None = None, limit: int = 100
+    ) -> Sequence[Summary]:
+        """One page of streams. `after` is the last id of the page before."""
+        ...
+
+    async def counts(self) -> dict[Status, int]: ...

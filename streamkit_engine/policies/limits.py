@@ -1,0 +1,153 @@
+"""What makes the streams of one endpoint act together: one line to wait in, and one view of its state."""
+
+import math
+from collections.abc import Awaitable, Callable, Mapping
+
+import anyio
+
+from ..chunks import Usage
+from ..errors import ConfigError, RateLimited, StreamError
+from ..tasks import Signal
+from .health import Health
+from .pace import Pace
+from .quota import Announced, Quota
+from .tickets import Ticket
+
+# Until they are answered, only so many requests go out at once; the number doubles as time passes.
+# It keeps a bad key or an unknown limit from meeting the whole job.
+_OPENING_BURST = 32
+_RECOVERY_BURST = 4
+_DOUBLING = 0.1
+
+
+class Limits:
+    """The limits of one endpoint, shared by every source that is given this object.
+
+    Besides keeping to `rpm` and `tpm`, it finds unannounced limits and holds streams through an
+    outage. After `max_wait` seconds without an answer the waiting streams fail with `Unavailable`.
+    """
+
+    def __init__(self, *, rpm: float | None = None, tpm: float | None = None, max_wait: float = 120) -> None:
+        for name, value in ("rpm", rpm), ("tpm", tpm), ("max_wait", max_wait):
+            if value is not None and not value > 0:
+                raise ConfigError(f"{name} must be above 0; got {value}")
+        self.rpm, self.tpm, self.max_wait = rpm, tpm, max_wait
+        self._requests = Quota(rpm or math.inf)
+        self._tokens = Quota(tpm or math.inf)
+        self._announced_requests = Announced("requests")
+        self._announced_tokens = Announced("tokens")
+        self._pace = Pace()
+        self._health = Health(max_wait)
+        self._line = anyio.Lock(fast_acquire=True)
+        self._changed = Signal()
+        self._issued = 0
+        self._tokens_issued = 0
+        self._typical_output = 256.0
+        self._unanswered = 0
+        self._burst = _OPENING_BURST
+        self._burst_at = -math.inf
+        self.shared: Callable[[int], Awaitable[None]] | None = None
+        """Awaited with a request's expected tokens before it goes, to share limits between processes."""
+
+    @property
+    def down(self) -> bool:
+        """A request would be held for an outage, or fail unsent."""
+        now = anyio.current_time()
+        return self._health.halt(now) is not None or (self._health.down and now < self._health.free_at)
+
+    @property
+    def troubled(self) -> bool:
+        """The endpoint is down, or limits us: no time for requests that are not needed."""
+        return self._health.down or self._pace.rate is not None or self._line.locked()
+
+    @property
+    def throttled(self) -> bool:
+        """The endpoint is known to limit the rate of requests."""
+        return self._pace.rate is not None
+
+    def halt(self) -> StreamError | None:
+        """The error with which requests now fail unsent, if any."""
+        return self._health.halt(anyio.current_time())
+
+    async def admit(self, stream: str, input_tokens: int = 0, max_tokens: int | None = None) -> Ticket:
+        """Wait for this request's turn. Every ticket must be handed back to `settle`."""
+        async with self._line:
+            tokens = input_tokens + int(min(self._typical_output, max_tokens or math.inf))
+            await self._wait_for_turn(tokens)
+            if self.shared:
+                await self.shared(tokens)
+            return self._issue(stream, tokens)
+
+    async def _wait_for_turn(self, tokens: int) -> None:
+        while True:
+            now = anyio.current_time()
+            if halt := self._health.halt(now):
+                raise halt
+            free_at = max(
+                self._requests.free_at,
+                self._tokens.free_at,
+                self._announced_requests.free_at(self._issued + 1),
+                self._announced_tokens.free_at(self._tokens_issued + tokens),
+                self._pace.free_at,
+                self._health.free_at,
+            )
+            if free_at > now:
+                self._burst_at = max(self._burst_at, self._pace.paused_until)
+            if self._unanswered >= self._burst and not self._health.down:
+                doublings = math.log2((self._unanswered + 1) / self._burst)
+                free_at = max(free_at, self._burst_at + doublings * _DOUBLING)
+            if free_at <= now:
+                return
+            with anyio.move_on_at(free_at):
+                await self._changed.wait()
+
+    def _issue(self, stream: str, tokens: int) -> Ticket:
+        now = anyio.current_time()
+        if not self._unanswered:
+            self._burst_at = now
+        self._unanswered += 1
+        self._issued += 1
+        self._tokens_issued += tokens
+        ticket = Ticket(self._issued, stream, now, tokens, self._tokens_issued)
+        self._requests.spend(1, now)
+        self._tokens.spend(tokens, now)
+        self._pace.sent(ticket)
+        self._health.sent(ticket)
+        return ticket
+
+    def read_headers(self, ticket: Ticket, headers: Mapping[str, str]) -> None:
+        now = anyio.current_time()
+        self._announced_requests.read(headers, ticket.serial, now)
+        self._announced_tokens.read(headers, ticket.tokens_before, now)
+
+    def served(self, ticket: Ticket) -> None:
+        """The request's first chunk has come."""
+        if self._health.down:
+            self._burst, self._burst_at = _RECOVERY_BURST, anyio.current_time()
+        else:
+            self._burst = min(self._burst + 1, _OPENING_BURST)
+        self._health.served(ticket)
+        self._mark_answered(ticket)
+
+    def settle(self, ticket: Ticket, usage: Usage | None, error: StreamError | None) -> None:
+        """The request is over: finished, failed or cancelled."""
+        now = anyio.current_time()
+        if usage and usage.output_tokens and not error:
+            self._tokens.correct(ticket.tokens, usage.total_tokens)
+            self._typical_output += (usage.output_tokens - self._typical_output) / 4
+        elif error and not ticket.answered:
+            self._tokens.correct(ticket.tokens, 0)
+        if error:
+            limited = isinstance(error, RateLimited)
+            if limited:
+                self._pace.refused(ticket, error.retry_after, now)
+            self._health.failed(ticket, error, now, outage=not (limited or ticket.answered))
+            if limited and self._pace.shut:
+                self._health.trip(now)
+        self._mark_answered(ticket)
+
+    def _mark_answered(self, ticket: Ticket) -> None:
+        if not ticket.answered:
+            ticket.answered = True
+            self._unanswered -= 1
+        self._changed.notify()

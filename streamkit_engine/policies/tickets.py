@@ -1,0 +1,43 @@
+"""The requests sent to one endpoint, numbered in the order of sending."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Ticket:
+    """Permission for one request."""
+
+    serial: int
+    stream: str
+    sent_at: float
+    tokens: int
+    """What the request was expected to cost."""
+    tokens_before: int
+    """The expected cost of all requests up to and including this one."""
+    answered: bool = False
+
+
+class Streak:
+    """Tells trouble from noise: only trouble fails several streams' requests in a row.
+
+    "In a row" goes by the order of sending. Failures come back sooner than answers do, so in the
+    order of arrival even rare ones would bunch.
+    """
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+        self._failed: dict[int, str] = {}
+
+    def add(self, ticket: Ticket) -> bool:
+        """Note a failure, and say whether it is part of a streak."""
+        failed = self._failed
+        failed[ticket.serial] = ticket.stream
+        if len(failed) > 1024:
+            del failed[next(iter(failed))]
+        streams = set()
+        for step in (-1, 1):
+            for serial in range(ticket.serial, ticket.serial + 4 * self._length * step, step):
+                if serial not in failed:
+                    break
+                streams.add(failed[serial])
+        return len(streams) >= self._length

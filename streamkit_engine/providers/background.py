@@ -1,0 +1,117 @@
+"""OpenAI Responses in background mode: the reply goes on without us, and we re-attach to it."""
+
+from contextlib import suppress
+from functools import partial
+from urllib.parse import quote
+
+import anyio
+import msgspec
+
+from ..adapters import OpenAIResponsesDecoder
+from ..adapters.decoder import MAX_REPLY_BYTES
+from ..errors import ProviderError, StreamError
+from ..intake import Intake
+from ..joins import Way
+from ..routes import Attempt, Plan
+from . import exchange
+from .route import ClientRoute
+from .transfer import Request
+
+_POLL_EVERY = 1.0
+_CANCEL_WITHIN = 5.0
+
+
+class _Progress(msgspec.Struct):
+    status: str | None = None
+
+
+class BackgroundRoute(ClientRoute):
+    _decoder: OpenAIResponsesDecoder | None = None
+    _expired = False
+
+    @property
+    def _memo_key(self) -> str:
+        return f"response:{self.model}"
+
+    @property
+    def _path(self) -> str | None:
+        response_id = self._sink.memo.get(self._memo_key)
+        return f"/{quote(response_id, safe='')}" if response_id else None
+
+    async def plan(self, attempt: Attempt) -> Plan:
+        if self._endpoint.resume == "restart":
+            await self.abandon()
+        if self._path is None:
+            self._decoder, self._expired = None, False
+            return await super().plan(attempt)
+        if self._expired:
+            return Plan(Way.REPLAY, partial(self._poll, self._endpoint.request(None, under=self._path)))
+        cursor = self._decoder.cursor if self._decoder else None
+        query = "?stream=true" if cursor is None else f"?stream=true&starting_after={quote(cursor)}"
+        if self._decoder and cursor is not None:
+            self._decoder.reattach()
+        else:  # after a crash the decoder is gone, so read the reply from its start
+            self._decoder = None
+        request = self._endpoint.request(None, under=self._path + query)
+        return Plan(Way.REATTACH if self._decoder else Way.REPLAY, partial(self._stream, request))
+
+    async def _stream(self, request: Request, intake: Intake, deadline: float) -> None:
+        decoder = self._decoder = self._decoder or OpenAIResponsesDecoder(**self._endpoint.size_limits)
+
+        def note_id() -> None:
+            if decoder.response_id and not self._path and not decoder.ended:
+                self._sink.remember(self._memo_key, decoder.response_id)
+
+        try:
+            await exchange.stream(
+                self._transport,
+                request,
+                decoder,
+                intake,
+                self._endpoint.secrets,
+                resumes=lambda: self._path is not None,
+                on_batch=note_id,
+            )
+        finally:
+            if decoder.ended:  # the response itself has failed: there is nothing to go back to
+                self._forget()
+
+    async def _poll(self, request: Request, intake: Intake, deadline: float) -> None:
+        limit = self._endpoint.size_limits.get("max_reply_bytes", MAX_REPLY_BYTES)
+        try:
+            while True:
+                body = await exchange.fetch(self._transport, request, limit, self._endpoint.secrets)
+                if _status(body) not in ("queued", "in_progress"):
+                    break
+                intake.push([])
+                await anyio.sleep(_POLL_EVERY)
+        except StreamError as error:
+            return intake.fail(error)
+        decoder = self._endpoint.new_decoder()
+        intake.push(decoder.feed(body) + decoder.finish())
+        return self._forget()
+
+    def recovers(self, plan: Plan, error: BaseException) -> bool:
+        if not (self._path and isinstance(error, ProviderError) and error.status in (400, 404)):
+            return super().recovers(plan, error)
+        if self._expired or error.status == 404:
+            self._forget()
+        self._expired = True  # a stream can be re-attached for about five minutes only
+        return True
+
+    async def abandon(self) -> None:
+        if self._path:
+            request = self._endpoint.request({}, under=f"{self._path}/cancel")
+            self._forget()
+            with anyio.move_on_after(_CANCEL_WITHIN, shield=True), suppress(StreamError):
+                await exchange.fetch(self._transport, request, MAX_REPLY_BYTES, self._endpoint.secrets)
+
+    def _forget(self) -> None:
+        self._sink.remember(self._memo_key, None)
+
+
+def _status(body: bytes) -> str | None:
+    try:
+        return msgspec.json.decode(body, type=_Progress).status
+    except ValueError:
+        return None  # the decoder will say what is wrong with it

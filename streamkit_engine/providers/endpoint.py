@@ -1,0 +1,128 @@
+"""One model at one address, with its key. The key goes nowhere else."""
+
+import ipaddress
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import parse_qsl, quote, urlsplit
+
+import anyio
+import msgspec
+
+from ..adapters import Decoder
+from ..errors import ConfigError
+from ..joins import Way
+from ..policies import Limits
+from .exchange import check_url
+from .formats import FORMATS, Body, Turns
+from .presets import PRESETS, Preset
+from .transfer import Request, header_lines
+
+RESUME_MODES = ("auto", "restart", "prefill", "prompt")
+_VERSION = re.compile(r"/(v\d\w*|beta)$")
+_SHORTEST_SECRET = 8  # redacting the "x" of a dummy key would garble every message
+
+
+class Endpoint:
+    def __init__(
+        self,
+        model: str,
+        base_url: str | None,
+        api_key: str | None,
+        headers: Mapping[str, str],
+        resume: str,
+        limits: Limits,
+        size_limits: Mapping[str, int],
+    ) -> None:
+        self.model = model
+        self.vendor, _, self.name = model.partition(":")
+        if self.vendor not in PRESETS or not self.name:
+            raise ConfigError(
+                f"a model is written preset:name, such as openai:gpt-5; got {model!r}. "
+                f"The presets are {', '.join(PRESETS)}"
+            )
+        if resume not in RESUME_MODES:
+            raise ConfigError(f"resume must be one of {', '.join(RESUME_MODES)}; got {resume!r}")
+        self.preset = preset = PRESETS[self.vendor]
+        self.format = FORMATS[preset.format]
+        self.resume = resume
+        self.limits = limits
+        self.size_limits = size_limits
+        self.new_decoder()  # checks the size limits
+        self.locate(base_url or os.environ.get(preset.url_variable or "") or preset.host)
+
+        if api_key is None:
+            api_key = next(filter(None, map(os.environ.get, preset.key_variables)), None)
+            has_own_header = any(
+                name.lower() in (preset.key_header.lower(), "authorization") for name in headers
+            )
+            if not (
+                api_key or has_own_header or not preset.needs_key or _is_local(self._base.hostname or "")
+            ):
+                raise ConfigError(f"{model} needs a key: set {preset.key_variables[-1]}")
+        self.api_key = key = (api_key or "").strip()
+        credential = {preset.key_header: f"Bearer {key}" if preset.key_header == "Authorization" else key}
+        self._headers = header_lines({**preset.headers, **(credential if key else {}), **headers})
+        self.secrets = secrets_in(self._base.geturl(), {**headers, "key": key})
+
+        self.prefill_way: Way | None = None
+        """What the probe found; RESTART if the endpoint does not continue."""
+        self.probing = anyio.Lock()
+        self.next_probe_at = float("-inf")
+
+    def locate(self, base_url: str | None) -> None:
+        if base_url is None:
+            raise ConfigError(f"{self.model} needs a base URL: pass one, or set {self.preset.url_variable}")
+        check_url(base_url := base_url.strip(), "the base URL")
+        parts = urlsplit(base_url)
+        path = parts.path.rstrip("/").removesuffix(self.format.path)
+        self._base = parts._replace(path=_with_version(path, self.preset), fragment="")
+
+    def new_decoder(self) -> Decoder:
+        return self.format.decoder(**self.size_limits)
+
+    def body(self, turns: Turns, params: Mapping[str, Any]) -> Body:
+        if "max_tokens" in params and (self.vendor == "azure" or self._base.hostname == "api.openai.com"):
+            # Their reasoning models refuse the old name; many compatible servers know only that one.
+            params = {"max_completion_tokens" if key == "max_tokens" else key: params[key] for key in params}
+        return self.format.body(self.name, turns, params, self.preset.body)
+
+    def request(self, body: Body | None, *, under: str = "", version: str | None = None) -> Request:
+        """A request to the format's path, or to what lies `under` it. With no body, a GET."""
+        model = quote(self.name.removeprefix("models/"), safe="")
+        path, _, query = (self.format.path.format(model=model) + under).partition("?")
+        base = self._base.path if version is None else f"{_VERSION.sub('', self._base.path)}/{version}"
+        url = self._base._replace(path=base + path, query="&".join(filter(None, (self._base.query, query))))
+        return Request(url.geturl(), self._headers, None if body is None else encode(body))
+
+
+def encode(body: object) -> bytes:
+    try:
+        return msgspec.json.encode(body)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"the request cannot be written as JSON: {error}") from None
+
+
+def secrets_in(url: str, headers: Mapping[str, str]) -> list[str]:
+    parts = urlsplit(url)
+    values = [value.removeprefix("Bearer ") for value in headers.values()]
+    values += [parts.password or "", *(value for _, value in parse_qsl(parts.query))]
+    return [value for value in values if len(value) >= _SHORTEST_SECRET]
+
+
+def _with_version(path: str, preset: Preset) -> str:
+    if _VERSION.search(path):
+        return path
+    unversioned = _VERSION.sub("", preset.path)
+    if unversioned and path.endswith(unversioned):
+        return path.removesuffix(unversioned) + preset.path
+    # Under any other path, OpenAI's SDK takes a base URL as it is, and gateways rely on that.
+    return path + preset.path if preset.sdk_adds_path or not path else path
+
+
+def _is_local(host: str) -> bool:
+    try:
+        return not ipaddress.ip_address(host).is_global
+    except ValueError:
+        return "." not in host or host.endswith((".localhost", ".local", ".internal"))

@@ -1,0 +1,149 @@
+"""A request and its reply: statuses, redirects, and the way from the socket to an attempt's intake."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from urllib.parse import urljoin, urlsplit
+
+from ..adapters import Decoder
+from ..errors import ConfigError, ConnectionLost, ProviderError, StreamError, TooLarge, Truncated
+from ..intake import Intake
+from ..provider_errors import provider_error
+from .transfer import Request, Transfer
+from .transport import Transport
+
+_REDIRECTS = 5
+_ERROR_BYTES = 2**16
+
+
+def check_url(url: str, name: str) -> None:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or not url.isprintable() or " " in url:  # not quoted: it may hold a password
+        raise ConfigError(f"{name} must be an http:// or https:// URL, such as http://127.0.0.1:8080/v1")
+
+
+async def stream(
+    transport: Transport,
+    request: Request,
+    decoder: Decoder,
+    intake: Intake,
+    secrets: Collection[str],
+    *,
+    resumes: Callable[[], bool] = bool,
+    on_batch: Callable[[], None] | None = None,
+) -> None:
+    """Run one attempt. While `resumes()`, a cut leaves the decoder open, to be re-attached."""
+
+    def receiver(transfer: Transfer) -> Callable[[bytes], None]:
+        def steadily(data: bytes) -> None:
+            intake.push_decoded(decoder, decoder.feed(data))
+
+        def at_first(data: bytes) -> None:
+            steadily(data)
+            if on_batch:
+                on_batch()
+            if intake.started:
+                transport.mark_flowing(transfer)
+                transfer.on_body = steadily
+
+        return at_first
+
+    try:
+        await _send(transport, request, receiver, intake.on_headers)
+        if resumes() and not decoder.complete:
+            raise Truncated("the reply ended before the provider said it had finished")
+        intake.push(decoder.finish())
+    except StreamError as error:
+        if isinstance(error, ConnectionLost) and not resumes():
+            intake.salvage(decoder)
+        intake.fail(error)
+    finally:
+        if decoder.complete or not resumes():
+            intake.salvage(decoder)
+        if isinstance(intake.error, StreamError):
+            _redact(intake.error, secrets)
+
+
+async def fetch(transport: Transport, request: Request, limit: int, secrets: Collection[str]) -> bytes:
+    """A whole reply."""
+    body = bytearray()
+
+    def collect(data: bytes) -> None:
+        body.extend(data)
+        if len(body) > limit:
+            raise TooLarge(f"the reply is over the limit of {limit:,} bytes")
+
+    try:
+        await _send(transport, request, lambda transfer: collect, None)
+    except StreamError as error:
+        _redact(error, secrets)
+        raise
+    return bytes(body)
+
+
+async def _send(
+    transport: Transport,
+    request: Request,
+    receiver: Callable[[Transfer], Callable[[bytes], None]],
+    on_headers: Callable[[Mapping[str, str]], None] | None,
+) -> None:
+    refusal: tuple[int, dict[str, str]] | None = None
+    body = bytearray()
+
+    def collect(data: bytes) -> None:
+        body.extend(data)
+        if len(body) > _ERROR_BYTES:
+            raise ConnectionLost("enough of the error has been read")
+
+    def on_head(transfer: Transfer, status: int, headers: dict[str, str]) -> None:
+        nonlocal refusal
+        if on_headers:
+            on_headers(headers)
+        refusal = None if 200 <= status < 300 else (status, headers)
+        transfer.on_body = collect if refusal else receiver(transfer)
+
+    for _ in range(_REDIRECTS + 1):
+        refusal = None
+        body.clear()
+        try:
+            await transport.send(request, on_head)
+        except ConnectionLost:
+            if refusal is None:
+                raise
+        if refusal is None:
+            return
+        request = _redirected(request, *refusal, bytes(body))
+    raise ProviderError(f"more than {_REDIRECTS} redirects", retryable=False)
+
+
+def _redirected(request: Request, status: int, headers: dict[str, str], body: bytes) -> Request:
+    """Only within one origin: libcurl would carry a key in `x-api-key`, and the prompt, anywhere."""
+    if not (300 <= status < 400 and "location" in headers):
+        raise provider_error(body, status, headers)
+    try:
+        target = urlsplit(url := urljoin(request.url, headers["location"]))
+    except ValueError:
+        raise ProviderError(
+            "redirected to an address that is no URL", status=status, retryable=False
+        ) from None
+    if target[:2] == urlsplit(request.url)[:2] and (status in (307, 308) or request.body is None):
+        return replace(request, url=url)
+    where = f"{target.scheme}://{target.netloc.rpartition('@')[2]}{target.path}"
+    message = f"redirected to {where!r}, which is not followed; if you trust it, use it as the base URL"
+    raise ProviderError(message, status=status, retryable=False)
+
+
+def _redact(error: StreamError, secrets: Collection[str]) -> None:
+    """Providers quote a wrong key, whole or, in a cut quotation, in part."""
+    message = error.message
+    for secret in secrets:
+        message = message.replace(secret, "[redacted]")
+        if len(secret) > 12 and (start := message.find(secret[:12])) >= 0:
+            end = start + 12
+            while end < len(message) and secret.startswith(message[start : end + 1]):
+                end += 1
+            message = f"{message[:start]}[redacted]{message[end:]}"
+    error.args = (message,)

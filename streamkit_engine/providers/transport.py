@@ -1,0 +1,188 @@
+"""One task drives every transfer, through libcurl's multi interface.
+
+Tokens arrive one to a packet, and waking for each costs far more than decoding it. So under load
+the sockets that are past their first token are read once a tick. Handshakes and first tokens never
+wait, nor does anything while only a few streams flow.
+"""
+
+import math
+import selectors
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Self
+
+import anyio
+import pycurl
+
+from ..errors import ConnectionLost
+from ..tasks import loop_clock, next_tick, task_group
+from .transfer import Request, Transfer, curl_error, shared_options
+
+_FEW = 8
+_SPARE_DESCRIPTORS = 64
+_POLL_WITHOUT_EPOLL = 0.002
+_INTEREST = {
+    pycurl.POLL_IN: selectors.EVENT_READ,
+    pycurl.POLL_OUT: selectors.EVENT_WRITE,
+    pycurl.POLL_INOUT: selectors.EVENT_READ | selectors.EVENT_WRITE,
+}
+
+
+class Transport(anyio.AsyncContextManagerMixin):
+    def __init__(self, *, connect_timeout: float | None, http2: bool, batch: bool) -> None:
+        self._options = shared_options(connect_timeout, http2)
+        self._few = _FEW if batch else math.inf
+        self._transfers: dict[pycurl.Curl, Transfer] = {}
+        self._touched: list[Transfer] = []
+        self._flowing = 0
+        self._timer = math.inf
+        self._batching = False
+        self._open = False
+
+    @asynccontextmanager
+    async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
+        self._clock = loop_clock()
+        self._nap: anyio.CancelScope | None = None
+        capacity = _connection_capacity()
+        self._connections = anyio.Semaphore(capacity, fast_acquire=True)
+        with selectors.DefaultSelector() as self._eager, selectors.DefaultSelector() as self._lazy:
+            self._multi = multi = pycurl.CurlMulti()
+            multi.setopt(pycurl.M_SOCKETFUNCTION, self._watch_socket)
+            multi.setopt(pycurl.M_TIMERFUNCTION, self._set_timer)
+            multi.setopt(pycurl.M_MAXCONNECTS, capacity)
+            self._open, self._batching = True, True
+            try:
+                async with task_group() as tasks:
+                    tasks.start_soon(self._pump)
+                    yield self
+                    tasks.cancel_scope.cancel()
+            finally:
+                self._open = False
+                for transfer in list(self._transfers.values()):
+                    transfer.finish(ConnectionLost("the client was closed", retryable=False))
+                    self._remove(transfer)
+                multi.close()
+
+    async def send(self, request: Request, on_head: Callable[[Transfer, int, dict[str, str]], None]) -> None:
+        """Return when the reply has ended. `on_head` sets the transfer's `on_body`."""
+        if not self._open:
+            raise RuntimeError("the client is not open: run its streams inside `async with Client(...)`")
+        async with self._connections:
+            transfer = Transfer(request, self._options, self._touched, on_head)
+            self._transfers[transfer.handle] = transfer
+            try:
+                self._multi.add_handle(transfer.handle)
+                await transfer.finished.wait()
+            finally:
+                self._remove(transfer)
+        if transfer.error:
+            raise transfer.error
+
+    def mark_flowing(self, transfer: Transfer) -> None:
+        transfer.flowing = True
+        self._flowing += 1
+
+    def _remove(self, transfer: Transfer) -> None:
+        if self._transfers.pop(transfer.handle, None):
+            self._flowing -= transfer.flowing
+            self._multi.remove_handle(transfer.handle)
+            transfer.handle.close()
+
+    def _watch_socket(self, what: int, fd: int, *_: object) -> None:
+        for selector in self._eager, self._lazy:
+            with suppress(KeyError):
+                selector.unregister(fd)
+        if what in _INTEREST:
+            with suppress(OSError):  # the transfer then runs into its time limit, and the others go on
+                self._eager.register(fd, _INTEREST[what])
+
+    def _set_timer(self, milliseconds: int) -> None:
+        self._timer = math.inf if milliseconds < 0 else self._clock() + milliseconds / 1000
+        if self._nap and self._timer < self._nap.deadline:
+            self._nap.deadline = self._timer
+
+    async def _pump(self) -> None:
+        read_at = -math.inf
+        while True:
+            self._serve_eager()
+            now = self._clock()
+            if now >= read_at or self._flowing <= self._few:
+                busy = self._serve_lazy()
+                self._set_batching(busy and self._flowing > self._few)
+                read_at = next_tick(now) if self._batching else -math.inf
+            if self._timer <= now:
+                self._timer = math.inf
+                self._multi.socket_action(pycurl.SOCKET_TIMEOUT, 0)
+                self._deliver()
+            self._collect_finished()
+            with anyio.move_on_at(min(self._timer, read_at if self._batching else math.inf)) as self._nap:
+                await self._wait_for_sockets()
+            self._nap = None
+
+    def _serve_eager(self) -> None:
+        for key, events in _ready(self._eager):
+            if key.data is self._lazy:
+                continue
+            self._multi.socket_action(key.fd, events)  # the two sets of flags have the same values
+            transfers = self._touched[:]
+            self._deliver()
+            if any(transfer.flowing for transfer in transfers) and self._eager.get_map().get(key.fd) is key:
+                self._eager.unregister(key.fd)
+                self._lazy.register(key.fd, key.events)
+
+    def _serve_lazy(self) -> bool:
+        act = self._multi.socket_action
+        ready = _ready(self._lazy)
+        for key, events in ready:
+            act(key.fd, events)
+        self._deliver()
+        return bool(ready)
+
+    def _deliver(self) -> None:
+        for transfer in self._touched:
+            transfer.deliver()
+        self._touched.clear()
+
+    def _collect_finished(self) -> None:
+        _, succeeded, failed = self._multi.info_read()
+        for handle in succeeded:
+            self._transfers[handle].finish(None)
+        for handle, code, message in failed:
+            self._transfers[handle].finish(curl_error(code, message))
+
+    def _set_batching(self, batching: bool) -> None:
+        """Unless we batch, the lazy sockets wake us too: their selector is watched by the other."""
+        if batching != self._batching and hasattr(self._lazy, "fileno"):
+            if batching:
+                self._eager.unregister(self._lazy.fileno())
+            else:
+                self._eager.register(self._lazy.fileno(), selectors.EVENT_READ, self._lazy)
+        self._batching = batching
+
+    async def _wait_for_sockets(self) -> None:
+        if hasattr(self._eager, "fileno"):
+            await anyio.wait_readable(self._eager.fileno())
+        else:  # Windows has no selector that can itself be waited on
+            await anyio.sleep(_POLL_WITHOUT_EPOLL if self._transfers else math.inf)
+
+
+def _ready(selector: selectors.BaseSelector) -> list[tuple[selectors.SelectorKey, int]]:
+    return selector.select(0) if selector.get_map() else []
+
+
+def _connection_capacity() -> int:
+    """How many connections fit under the descriptor limit. Requests beyond that wait."""
+    if sys.platform == "win32":
+        return 500  # select() takes 512 sockets
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in 65536, 10240:  # macOS refuses more than 10,240, whatever the hard limit says
+        wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        if 0 <= soft < wanted:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                soft = wanted
+    soft = min(soft, 2**20) if soft >= 0 else 2**20
+    return max(soft - _SPARE_DESCRIPTORS, soft // 2)

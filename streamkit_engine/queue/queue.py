@@ -1,0 +1,302 @@
+"""Many streams under one cap, and one stream alone."""
+
+import inspect
+import itertools
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from contextvars import copy_context
+from typing import Any, Self, TypedDict, Unpack
+
+import anyio
+from anyio.abc import TaskGroup
+
+from ..chunks import Chunk, Usage, join_adjacent
+from ..errors import ConfigError
+from ..resumable import as_source
+from ..source import Factory, Source
+from ..status import Status
+from ..tasks import task_group
+from .budget import Budget, Spending
+from .journal import Journal
+from .scheduler import Scheduler
+from .slots import Slots
+from .statistics import Statistics, Tally
+from .stream import Stream, Update
+from .tick import Tick
+
+_LAST_FLUSH = 5.0  # seconds that an async on_flush may still take once the block has failed
+
+
+class Options(TypedDict, total=False):
+    """What `StreamQueue` and `open_stream` both take."""
+
+    on_flush: Callable[[list[Update]], object] | None
+    on_chunk: Callable[[Stream, Chunk], object] | None
+    on_done: Callable[[Stream], object] | None
+    on_error: Callable[[Stream], object] | None
+    journal: Journal | None
+    budget: Budget | None
+    telemetry: bool
+
+
+class StreamQueue(anyio.AsyncContextManagerMixin):
+    """Runs sources, at most `concurrency` at a time (None: no cap).
+
+    Leaving the block waits for them; an exception aborts them. One stream's failure never touches
+    another, but an exception in a callback leaves the block. `on_chunk` must be a plain function;
+    the other callbacks may be async.
+    """
+
+    def __init__(
+        self,
+        concurrency: int | None = 64,
+        *,
+        max_pending: int | None = None,
+        on_flush: Callable[[list[Update]], object] | None = None,
+        on_chunk: Callable[[Stream, Chunk], object] | None = None,
+        on_done: Callable[[Stream], object] | None = None,
+        on_error: Callable[[Stream], object] | None = None,
+        journal: Journal | None = None,
+        budget: Budget | None = None,
+        telemetry: bool = False,
+    ) -> None:
+        if concurrency is not None and concurrency < 1:
+            raise ConfigError(f"concurrency must be at least 1, or None for no cap; got {concurrency}")
+        if max_pending is not None and max_pending < 0:
+            raise ConfigError(f"max_pending cannot be negative; got {max_pending}")
+        if inspect.iscoroutinefunction(on_chunk):
+            raise ConfigError("on_chunk must be a plain function; to await, use on_flush or `async for`")
+        self._slots = Slots(concurrency)
+        self._max_pending = max_pending
+        self._on_flush, self._on_chunk = on_flush, on_chunk
+        self._on_end = {Status.DONE: on_done, Status.ERROR: on_error}
+        self._journal, self._budget, self._telemetry = journal, budget, telemetry
+        self._tally = Tally()
+        self._ticks: list[Tick[Stream]] = []
+        self._numbers = itertools.count(1)
+        self._submitters = anyio.Lock(fast_acquire=True)
+        self._callbacks_running = 0
+        self._active: Scheduler | None = None
+
+    @asynccontextmanager
+    async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
+        if self._active:
+            raise RuntimeError("a StreamQueue can be entered only once")
+        async with task_group() as self._tasks:
+            self._active = scheduler = self._assemble(self._tasks)
+            flushing = anyio.CancelScope(shield=True)
+            self._tasks.start_soon(self._run_ticks, flushing)
+            try:
+                yield self
+                await self._wait_for_all()
+            except BaseException:
+                flushing.deadline = anyio.current_time() + _LAST_FLUSH
+                raise
+            finally:
+                scheduler.close()
+                if self._ticks:
+                    self._ticks[0].close()
+
+    def _assemble(self, tasks: TaskGroup) -> Scheduler:
+        scheduler = Scheduler(tasks, self._slots, self._tally, self._journal)
+        scheduler.on_finished.append(self._call_on_end)
+        if scheduler.recorder:
+            self._ticks.append(scheduler.recorder.tick)
+        if self._on_flush:
+            self._ticks.append(flush := Tick(self._flush))
+            scheduler.listeners += (flush.add,)
+            scheduler.on_first_chunk = flush.hurry
+        if self._on_chunk:
+            scheduler.listeners += (self._call_on_chunk,)
+        if self._budget:
+            scheduler.spending = Spending(self._budget)
+            scheduler.listeners += (self._check_budget,)
+        if self._telemetry:
+            from .telemetry import Telemetry
+
+            scheduler.on_finished.append(Telemetry().record)
+        return scheduler
+
+    async def _run_ticks(self, scope: anyio.CancelScope) -> None:
+        """The journal closes first: the endings that it stores are the flush's last updates."""
+
+        async def run_then_close_next(tick: Tick[Stream], following: list[Tick[Stream]]) -> None:
+            await tick.run()
+            for each in following:
+                each.close()
+
+        with scope:
+            async with task_group() as group:
+                for index, tick in enumerate(self._ticks, 1):
+                    group.start_soon(run_then_close_next, tick, self._ticks[index : index + 1])
+
+    async def _wait_for_all(self) -> None:
+        while not self._scheduler.idle or self._callbacks_running:
+            await self._scheduler.changed.wait()
+
+    @property
+    def _scheduler(self) -> Scheduler:
+        if self._active is None:
+            raise RuntimeError("enter the queue first: `async with StreamQueue() as queue:`")
+        return self._active
+
+    @property
+    def concurrency(self) -> int | None:
+        """The cap. Lowering it stops nothing that runs; 0 holds all that waits."""
+        return self._slots.limit
+
+    @concurrency.setter
+    def concurrency(self, limit: int | None) -> None:
+        if limit is not None and limit < 0:
+            raise ConfigError(f"concurrency cannot be negative; got {limit}")
+        self._slots.limit = limit
+        if self._active:
+            self._active.fill()
+
+    def enqueue(
+        self, source: Source | Factory, *, id: str | None = None, priority: float = 0, request: Any = None
+    ) -> Stream:
+        """Add a stream, whatever `max_pending` says. Higher priorities start first; equals in order.
+
+        `request` tells a journal what a source of your own asks: its stored answer is reused only
+        while that stays equal.
+        """
+        scheduler, source = self._scheduler, as_source(source)
+        if scheduler.recorder and request is None:
+            request = source.request
+            if request is None and id is None:
+                raise ConfigError("with a journal, a source of your own needs an id= to be found again by")
+        while id is None:
+            id = f"stream-{next(self._numbers)}"
+            id = None if id in scheduler.unfinished else id
+        stream = Stream(scheduler, id, source, priority, request, copy_context())
+        scheduler.add(stream)
+        return stream
+
+    async def submit(
+        self, source: Source | Factory, *, id: str | None = None, priority: float = 0, request: Any = None
+    ) -> Stream:
+        """As `enqueue`, but first wait until fewer than `max_pending` streams wait for a slot."""
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        slots, scheduler = self._slots, self._scheduler
+        async with self._submitters:
+            while self._max_pending is not None and slots.waiting >= self._max_pending + max(slots.free, 0):
+                if not scheduler.open:
+                    break
+                await scheduler.changed.wait()
+            return self.enqueue(source, id=id, priority=priority, request=request)
+
+    @property
+    def streams(self) -> list[Stream]:
+        """The streams that have not finished."""
+        return list(self._scheduler.unfinished.values())
+
+    def get(self, id: str) -> Stream | None:
+        """The unfinished stream with this id."""
+        return self._scheduler.unfinished.get(id)
+
+    def abort(self, id: str) -> bool:
+        """Returns whether there was such an unfinished stream."""
+        if stream := self.get(id):
+            stream.abort()
+        return stream is not None
+
+    def abort_all(self) -> None:
+        for stream in self.streams:
+            stream.abort()
+
+    def hand_over(self, id: str) -> None:
+        """Abort a stream here, but leave it unfinished in the journal for a later run to carry on."""
+        if stream := self.get(id):
+            self._scheduler.hand_over(stream)
+
+    def as_completed(self, streams: Iterable[Stream] | None = None) -> AsyncIterator[Stream]:
+        """Each of `streams` once it has finished. By default: all that finish from now until none is left."""
+        return _Completions(self._scheduler, streams)
+
+    def statistics(self) -> Statistics:
+        return self._tally.snapshot([lag for tick in self._ticks for lag in tick.lags])
+
+    async def _flush(self, changes: dict[Stream, list[Chunk]]) -> None:
+        assert self._on_flush
+        flushed = self._on_flush(
+            [
+                Update(stream.id, chunks if len(chunks) < 2 else join_adjacent(chunks), stream.status)
+                for stream, chunks in changes.items()
+            ]
+        )
+        if inspect.isawaitable(flushed):
+            await flushed
+
+    def _call_on_chunk(self, stream: Stream, chunks: list[Chunk]) -> None:
+        try:
+            for chunk in chunks:
+                if self._on_chunk:
+                    self._on_chunk(stream, chunk)
+        except Exception as error:
+            self._on_chunk = None
+            self._scheduler.crash(error)
+
+    def _call_on_end(self, stream: Stream) -> None:
+        if callback := self._on_end.get(stream.status):
+            try:
+                if inspect.isawaitable(called := callback(stream)):
+                    self._callbacks_running += 1
+                    self._tasks.start_soon(self._await_callback, called)
+            except Exception as error:
+                self._on_end = {}
+                self._scheduler.crash(error)
+
+    async def _await_callback(self, called: Awaitable[object]) -> None:
+        await called
+        self._callbacks_running -= 1
+        self._scheduler.changed.notify()
+
+    def _check_budget(self, stream: Stream, chunks: list[Chunk]) -> None:
+        scheduler = self._scheduler
+        assert scheduler.spending
+        # A reply's usage comes with its end. What is whole and paid for is not thrown away.
+        if (error := scheduler.spending.add(stream, chunks)) and not (chunks and type(chunks[-1]) is Usage):
+            scheduler.fail(stream, error)
+
+
+class _Completions:
+    def __init__(self, scheduler: Scheduler, streams: Iterable[Stream] | None) -> None:
+        given = None if streams is None else list(streams)
+        self._scheduler = scheduler
+        self._ready = ready = deque(stream for stream in given or () if stream.status.finished)
+        self._awaited = awaited = None if given is None else set(given).difference(ready)
+
+        def collect(stream: Stream) -> None:
+            if awaited is None or stream in awaited:
+                ready.append(stream)
+            if awaited:
+                awaited.discard(stream)
+
+        self._collect = collect
+        scheduler.on_finished.append(collect)
+
+    def __del__(self) -> None:
+        self._scheduler.on_finished.remove(self._collect)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Stream:
+        while not self._ready:
+            if not self._scheduler.unfinished or self._awaited == set():
+                raise StopAsyncIteration
+            await self._scheduler.changed.wait()
+        return self._ready.popleft()
+
+
+@asynccontextmanager
+async def open_stream(
+    source: Source | Factory, *, id: str | None = None, **options: Unpack[Options]
+) -> AsyncIterator[Stream]:
+    """Run one stream. Leaving the block aborts it if it has not finished, so `break` is safe."""
+    async with StreamQueue(**options) as queue:
+        stream = queue.enqueue(source, id=id)
+        yield stream
+        stream.abort()

@@ -1,0 +1,93 @@
+"""Keep a journal up to date: one write a tick for all streams."""
+
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+
+from ..chunks import Chunk, join_adjacent
+from ..status import Status
+from ..tasks import Signal
+from .journal import Claim, Entry, Journal
+from .stream import Stream
+from .tick import Tick
+
+
+class Recorder:
+    def __init__(self, journal: Journal, on_lost: Callable[[Stream], None]) -> None:
+        self.tick: Tick[Stream] = Tick(self._write)
+        self._journal = journal
+        self._on_lost = on_lost
+        self._one_call = anyio.Lock(fast_acquire=True)
+        self._claims: list[tuple[Claim, list[Entry | None]]] = []
+        self._memos: dict[Stream, dict[str, Any]] = {}
+        self._endings: dict[Stream, tuple[Status, Callable[[], None]]] = {}
+        self._writes_begun = 0
+        self._writes_done = 0
+        self._written = Signal()
+
+    async def claim(self, claim: Claim) -> Entry | None:
+        """Whoever gets the journal next asks for all who are waiting."""
+        answer: list[Entry | None] = []
+        self._claims.append((claim, answer))
+        with anyio.CancelScope(shield=True):  # others depend on this call
+            await anyio.lowlevel.checkpoint()  # let the streams that start together gather
+            async with self._one_call:
+                if not answer:
+                    claims, self._claims = self._claims, []
+                    found = await self._journal.claim([claim for claim, _ in claims])
+                    for (_, waiting), entry in zip(claims, found, strict=True):
+                        waiting.append(entry)
+        return answer[0] if answer else None
+
+    def listen(self, stream: Stream, chunks: list[Chunk]) -> None:
+        if stream._recorded and not stream._ending:
+            self.tick.add(stream, chunks)
+
+    def remember(self, stream: Stream, key: str, value: Any) -> None:
+        self._memos.setdefault(stream, {})[key] = value
+        self.tick.add(stream, [])
+
+    def end(self, stream: Stream, status: Status, chunks: list[Chunk], report: Callable[[], None]) -> None:
+        """Store the end of a stream, and only then `report` it."""
+        self._endings[stream] = (status, report)
+        self.tick.add(stream, chunks)
+        self.tick.hurry()
+
+    async def persist(self, stream: Stream) -> None:
+        needed = self._writes_begun + 1
+        self.tick.add(stream, [])
+        self.tick.hurry()
+        while self._writes_done < needed:
+            await self._written.wait()
+
+    async def _write(self, changes: dict[Stream, list[Chunk]]) -> None:
+        self._writes_begun += 1
+        memos, self._memos = self._memos, {}
+        endings, self._endings = self._endings, {}
+        entries = [
+            Entry(
+                stream.id,
+                chunks if len(chunks) < 2 else join_adjacent(chunks),
+                endings[stream][0] if stream in endings else _unfinished(stream.status),
+                stream.attempts,
+                stream.state.text_deltas,
+                memos.get(stream),
+            )
+            for stream, chunks in changes.items()
+        ]
+        async with self._one_call:
+            lost = set(await self._journal.write(entries))
+        for stream in changes if lost else ():
+            if stream.id in lost:
+                endings.pop(stream, None)
+                self._on_lost(stream)
+        for _, report in endings.values():
+            report()
+        self._writes_done += 1
+        self._written.notify()
+
+
+def _unfinished(status: Status) -> Status:
+    """A stream that stopped with no ending to store was handed over, and is still to do."""
+    return Status.PENDING if status.finished else status

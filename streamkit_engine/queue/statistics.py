@@ -1,0 +1,79 @@
+"""What a queue has done so far."""
+
+from collections import Counter, deque
+from collections.abc import Collection, Iterable
+from typing import Self
+
+import msgspec
+
+from ..chunks import Usage
+from ..policies.failures import cause_of
+from ..status import Status
+from .stream import Stream
+
+_SAMPLES = 4096
+
+
+class Percentiles(msgspec.Struct, frozen=True):
+    p50: float
+    p90: float
+    p99: float
+
+    @classmethod
+    def of(cls, samples: Iterable[float]) -> Self | None:
+        if not (ordered := sorted(samples)):
+            return None
+        return cls(*(ordered[(len(ordered) * percent - 1) // 100] for percent in (50, 90, 99)))
+
+
+class Statistics(msgspec.Struct, frozen=True):
+    """Percentiles cover the latest few thousand samples, and are None until there is one."""
+
+    pending: int
+    streaming: int
+    retrying: int
+    done: int
+    error: int
+    aborted: int
+    retries: dict[str, int]
+    """By cause."""
+    usage: Usage
+    """Of the streams that have finished."""
+    time_to_first_token: Percentiles | None
+    """Seconds from a stream's first request."""
+    tokens_per_second: Percentiles | None
+    """Of single streams, from their first token on."""
+    tick_lag: Percentiles | None
+    """Seconds by which `on_flush` or the journal's write came late."""
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.statuses = dict.fromkeys(Status, 0)
+        self._retries: Counter[str] = Counter()
+        self._usage = Usage()
+        self._first_tokens: deque[float] = deque(maxlen=_SAMPLES)
+        self._speeds: deque[float] = deque(maxlen=_SAMPLES)
+
+    def retried(self, error: BaseException) -> None:
+        self._retries[cause_of(error)] += 1
+
+    def first_token(self, seconds: float) -> None:
+        self._first_tokens.append(seconds)
+
+    def finished(self, stream: Stream) -> None:
+        self._usage += stream.usage - stream._counted
+        stream._counted = stream.usage
+        first, last = stream.timings.first_chunk, stream.timings.finished
+        if stream.status is Status.DONE and first is not None and last is not None and last > first:
+            self._speeds.append((stream.usage.output_tokens or stream.state.text_tokens) / (last - first))
+
+    def snapshot(self, lags: Collection[float]) -> Statistics:
+        return Statistics(
+            **{status.value: count for status, count in self.statuses.items()},
+            retries=dict(self._retries),
+            usage=self._usage,
+            time_to_first_token=Percentiles.of(self._first_tokens),
+            tokens_per_second=Percentiles.of(self._speeds),
+            tick_lag=Percentiles.of(lags),
+        )

@@ -1,0 +1,200 @@
+"""The handle to one stream, and the ways to read it."""
+
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context
+from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
+
+from ..chunks import Chunk, Error, Usage
+from ..errors import Aborted
+from ..messages import Message, ToolCall
+from ..source import Source
+from ..state import StreamState
+from ..status import Status
+from ..tasks import Signal
+
+if TYPE_CHECKING:
+    from .run import Run
+    from .scheduler import Scheduler
+    from .slots import Place
+
+Listener = Callable[["Stream", list[Chunk]], None]
+
+
+class Update(msgspec.Struct, frozen=True):
+    """What one stream gained during a tick, with adjacent text joined."""
+
+    id: str
+    chunks: list[Chunk]
+    status: Status
+
+
+class Result(msgspec.Struct, frozen=True):
+    """A whole answer."""
+
+    text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+    usage: Usage
+    finish_reason: str | None
+    attempts: int
+    model: str | None
+    """The `preset:name` that wrote it."""
+    refusal: str | None
+    stitched: bool
+    summary: str | None
+    message: Message
+    """The turn to send back in the next request."""
+
+
+class Timings(msgspec.Struct, gc=False):
+    """Moments on the event loop's clock."""
+
+    enqueued: float
+    started: float | None = None
+    """When the first attempt began."""
+    first_chunk: float | None = None
+    finished: float | None = None
+
+
+class Stream:
+    """One answer on its way. Partial text survives an error and an abort."""
+
+    def __init__(
+        self,
+        scheduler: "Scheduler",
+        id: str,
+        source: Source,
+        priority: float,
+        request: Any,
+        context: Context,
+    ) -> None:
+        self.id = id
+        self.status = Status.PENDING
+        self.attempts = 0
+        self.error: BaseException | None = None
+        self.state = StreamState()
+        """The reducer's whole view: attachments, sources, and calls that the provider ran."""
+        self.timings = Timings(scheduler.clock())
+        self.source = source
+        # The rest belongs to the scheduler.
+        self._scheduler = scheduler
+        self._priority = priority
+        self._request = request
+        self._context = context
+        self._listeners: tuple[Listener, ...] = scheduler.listeners
+        self._changed = Signal()
+        self._memo: dict[str, Any] = {}
+        self._place: Place | None = None
+        self._run: Run | None = None
+        self._ending = False  # its end is on the way to the journal
+        self._again = False  # restart once the old run has cleaned up
+        self._restarted = False
+        self._recorded = False  # the journal takes its changes
+        self._counted = self.state.usage  # the part that is in the statistics already
+
+    def __repr__(self) -> str:
+        return f"<Stream {self.id!r} {self.status}>"
+
+    @property
+    def text(self) -> str:
+        return self.state.text
+
+    @property
+    def reasoning(self) -> str:
+        return self.state.reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The calls that are ours to run. Those that the provider runs are in `state.tool_calls`."""
+        return [call for call in self.state.tool_calls if not call.server]
+
+    @property
+    def usage(self) -> Usage:
+        return self.state.usage
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self.state.done.finish_reason if self.state.done else None
+
+    def abort(self) -> None:
+        """Stop the stream and close its connection. It does nothing to a finished stream."""
+        self._scheduler.abort(self)
+
+    def restart(self) -> None:
+        """Drop the answer, finished or not, and ask again. Consumers get a `Rewind`."""
+        self._scheduler.restart(self)
+
+    def tell(self, key: str, value: Any) -> None:
+        """Give JSON data to a source that waits for `key`, or will."""
+        self._scheduler.remember(self, key, value)
+
+    async def wait(self) -> Self:
+        """Wait until the stream has finished, in whatever way."""
+        while not self.status.finished:
+            await self._changed.wait()
+        return self
+
+    def result(self) -> Result:
+        """The whole answer. Raises the stream's own error if there is none."""
+        if self.error is not None:
+            raise self.error
+        if self.status is Status.ABORTED:
+            raise Aborted(f"stream {self.id!r} was aborted")
+        if (done := self.state.done) is None:
+            raise RuntimeError(f"stream {self.id!r} is still {self.status}; `await stream.wait()` first")
+        message = self.state.message()
+        return Result(
+            "" if done.refusal and not self.text else message.text,
+            message.reasoning,
+            message.tool_calls,
+            self.usage,
+            done.finish_reason,
+            self.attempts,
+            done.model,
+            done.refusal,
+            done.stitched,
+            done.summary,
+            message,
+        )
+
+    def __aiter__(self) -> "_Reader":
+        """The chunks so far, joined, then each as it comes. Raises the stream's error; an abort ends it."""
+        return _Reader(self)
+
+
+class _Reader:
+    """Not a generator, so `break` leaves nothing for the event loop to finalize."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._chunks = chunks = deque(stream.state.replay())
+
+        def listen(stream: Stream, more: list[Chunk]) -> None:
+            chunks.extend(more)
+            stream._changed.notify()
+
+        self._listen = listen
+        stream._listeners += (listen,)
+
+    def __del__(self) -> None:
+        self._stream._listeners = tuple(each for each in self._stream._listeners if each is not self._listen)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        stream = self._stream
+        while True:
+            if self._chunks:
+                chunk = self._chunks.popleft()
+                if type(chunk) is not Error:
+                    return chunk
+            elif not stream.status.finished:
+                await stream._changed.wait()
+            elif stream.error is not None:
+                raise stream.error
+            else:
+                raise StopAsyncIteration

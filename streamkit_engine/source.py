@@ -1,0 +1,95 @@
+"""What a source is, and what it writes to.
+
+The core is push: a source hands batches of chunks to its sink by plain calls, from whichever task
+has them, and its own task wakes only to start, retry or finish.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterable, Awaitable, Callable
+from typing import Any
+
+from .chunks import Chunk, Done
+from .errors import SourceError
+from .state import StreamState
+from .tasks import TICK
+
+Factory = Callable[[], AsyncIterable[Chunk] | Awaitable[AsyncIterable[Chunk]]]
+
+
+class Turns:
+    """Shares the event loop between sources that never really await."""
+
+    __slots__ = ("ends_at", "holder", "streams")
+
+    def __init__(self) -> None:
+        self.streams = 0
+        self.holder = 0
+        self.ends_at = math.inf
+
+    def begin(self, holder: int, now: float) -> None:
+        # A timer needs a few rounds of the loop to wake its task, and they must all fit in a tick.
+        self.holder, self.ends_at = holder, now + max(TICK / 8 / (self.streams or 1), 50e-6)
+
+
+class Sink:
+    """A stream as its source sees it. This base only collects; a `StreamQueue` also delivers and stores."""
+
+    __slots__ = ("attempts", "id", "memo", "state", "stopped", "turns")
+
+    def __init__(self, id: str, state: StreamState, turns: Turns) -> None:
+        self.id = id
+        self.state = state
+        """All that was pushed so far. After a crash it starts with what the journal held."""
+        self.turns = turns
+        self.attempts = 0
+        self.memo: dict[str, Any] = {}
+        """What was remembered, in this run or the one that it carries on."""
+        self.stopped = False
+        """Nothing more is wanted."""
+
+    def push(self, chunks: list[Chunk]) -> None:
+        """Add chunks other than `Done` and `Error`. It never raises."""
+        self.state.apply(chunks)
+
+    def finish(self, done: Done) -> None:
+        """End the stream well. The source may still clean up."""
+        self.state.apply([done])
+
+    def begin_attempt(self) -> None:
+        self.attempts += 1
+
+    def retrying(self, error: BaseException) -> None:
+        """An attempt has failed and another will follow."""
+
+    def remember(self, key: str, value: Any) -> None:
+        """Keep a piece of JSON data. A journal stores it together with the chunks pushed so far."""
+        self.memo[key] = value
+
+    async def persist(self) -> None:
+        """Return once all that was pushed and remembered is in the journal, if there is one."""
+
+    async def receive(self, key: str) -> Any:
+        """Wait, without holding a slot, until `Stream.tell` has given `key` a value."""
+        raise SourceError("only a stream in a StreamQueue or open_stream can wait for an answer")
+
+    @property
+    def handed_over(self) -> bool:
+        """The stream was stopped so that another process can carry it on from the journal."""
+        return False
+
+
+class Source(ABC):
+    """Something that a queue can run, any number of times."""
+
+    model: str | None = None
+    """The `preset:name` that it asks first."""
+
+    @property
+    def request(self) -> Any:
+        """What is asked, as JSON data with no key in it. A journal reuses a result only while it is equal."""
+        return None
+
+    @abstractmethod
+    async def run(self, sink: Sink) -> None:
+        """Push chunks and then call `sink.finish`, or raise."""
