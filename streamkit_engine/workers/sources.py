@@ -1,0 +1,38 @@
+"""From a `Job` to the source that answers it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from ..errors import ConfigError
+from ..resumable import as_source
+from ..source import Factory, Source
+from .service import Job
+
+# Gateways such as OpenRouter and LiteLLM take these from a request's body.
+_RUNNERS_SETTINGS = frozenset(
+    {"model", "models", "fallbacks", "deployment_id", "custom_llm_provider", "user_config"}
+    | {"api_key", "api_base", "base_url", "headers", "extra_headers", "extra_body"}
+)
+
+SourceFactories = Mapping[str, Callable[[Job], Source | Factory]]
+
+
+class Model(Protocol):
+    """A `Client` or an `Agent`."""
+
+    def source(self, messages: Any, /, **params: Any) -> Source: ...
+
+
+def job_source(job: Job, llm: Model | None, sources: SourceFactories) -> Source:
+    """Raises `ConfigError` for a job that cannot be run here."""
+    if job.source is not None:
+        if job.source not in sources:
+            raise ConfigError(f"no source named {job.source!r} is registered")
+        return as_source(sources[job.source](job))
+    if llm is None:
+        raise ConfigError("there is no model here, so a job must name a registered source")
+    if chosen := _RUNNERS_SETTINGS.intersection(job.params):
+        raise ConfigError(
+            f"a job cannot set {', '.join(sorted(chosen))}: the model, key and endpoint are the worker's"
+        )
+    return llm.source(job.messages, **job.params)
