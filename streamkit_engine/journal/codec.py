@@ -1,0 +1,83 @@
+"""Journals hold JSON. Whatever odd value one stream yields must not stop the write of all the others."""
+
+import hashlib
+import json
+from typing import Any, get_args
+
+import msgspec
+
+from ..chunks import Chunk, Usage
+from ..errors import JournalError
+from ..queue.journal import Entry
+from ..status import Status
+from .folding import Snapshot
+
+_encode = msgspec.json.Encoder(enc_hook=str).encode
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
+_decode_entries = msgspec.json.Decoder(list[Entry]).decode
+_decode_snapshot = msgspec.json.Decoder(Snapshot).decode
+_CHUNKS = {kind.__struct_config__.tag: kind for kind in get_args(Chunk)}
+
+
+def encode(value: Any) -> bytes:
+    """An object with no JSON form, such as a tool may return, is stored as its `str()`."""
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:  # a lone surrogate, which only the standard library will escape
+        return json.dumps(msgspec.to_builtins(value, enc_hook=str)).encode()
+    except (TypeError, RecursionError) as error:
+        raise JournalError(f"a journal holds only JSON data: {error}") from error
+
+
+def decode(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        return json.loads(data)
+
+
+def decode_entries(data: bytes) -> list[Entry]:
+    try:
+        return _decode_entries(data)
+    except msgspec.DecodeError:
+        return [_loose_entry(*fields) for fields in json.loads(data)]
+
+
+def decode_snapshot(data: bytes) -> Snapshot:
+    try:
+        return _decode_snapshot(data)
+    except msgspec.DecodeError:
+        entry, cursor, spent = json.loads(data)
+        totals = [(at, usage) for at, total in spent if type(usage := _loose_chunk(total)) is Usage]
+        return Snapshot(_loose_entry(*entry), cursor, totals)
+
+
+def _loose_entry(id: str, chunks: list[dict[str, Any]], status: str, *rest: Any) -> Entry:
+    return Entry(id, [_loose_chunk(chunk) for chunk in chunks], Status(status), *rest)
+
+
+def _loose_chunk(fields: dict[str, Any]) -> Any:
+    """Chunks do not check their fields' types when they are made, so a stored one may have any."""
+    try:
+        return msgspec.convert(fields, Chunk)
+    except msgspec.ValidationError:
+        return _CHUNKS[fields.pop("type")](**fields)
+
+
+def _number(text: str) -> float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+_decode_by_value = msgspec.json.Decoder(float_hook=_number).decode
+
+
+def fingerprint(request: Any) -> str:
+    """Equal for requests that mean the same: whatever the order of their keys, and with 1.0 for 1."""
+    try:
+        canonical = _encode_sorted(_decode_by_value(msgspec.json.encode(request)))
+    except UnicodeEncodeError:
+        canonical = json.dumps(json.loads(encode(request), parse_float=_number), sort_keys=True).encode()
+    except TypeError as error:
+        raise JournalError(f"a stream's request must be JSON data: {error}") from error
+    return hashlib.blake2b(canonical, digest_size=12).hexdigest()

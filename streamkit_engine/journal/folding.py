@@ -1,0 +1,86 @@
+"""A stream's entries folded into one, and the catch-up for a reader whose cursor was folded away."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from ..chunks import Chunk, Error, Rewind, Usage
+from ..queue.journal import Entry
+from ..state import StreamState
+from ..status import Status
+
+_NO_USAGE = Usage()
+
+
+class Snapshot(msgspec.Struct, frozen=True, array_like=True):
+    """A stream as of `cursor`. This is a stored format."""
+
+    entry: Entry
+    cursor: int = 0
+    spent: list[tuple[int, Usage]] = []
+    """The total usage at each cursor where it changed, since a `Rewind` does not take usage back."""
+
+    def catch_up(self, after: int) -> list[tuple[int, Entry]]:
+        """What takes a reader from the cursor `after` to this one, without the entries in between."""
+        if after == self.cursor:
+            return []
+        if not after:
+            return [(self.cursor, self.entry)]
+        seen = next((usage for cursor, usage in reversed(self.spent) if cursor <= after), _NO_USAGE)
+        total = next((chunk for chunk in self.entry.chunks if type(chunk) is Usage), _NO_USAGE)
+        chunks: list[Chunk] = [Rewind("")]
+        if (unseen := total - seen) != _NO_USAGE:
+            chunks.append(replace(unseen, raw=total.raw))
+        chunks += [chunk for chunk in self.entry.chunks if type(chunk) is not Usage]
+        return [(self.cursor, replace(self.entry, chunks=chunks))]
+
+    def afresh(self, cursor: int) -> "Snapshot":
+        """The same stream with all that it held discarded."""
+        spent = [*self.spent, (cursor, _NO_USAGE)] if self.spent else []
+        return Snapshot(pending(self.entry.id), cursor, spent)
+
+
+def pending(id: str) -> Entry:
+    """What is stored of a stream that has only been claimed."""
+    return Entry(id, [], Status.PENDING, 0, 0)
+
+
+class Fold:
+    """A snapshot that takes further entries, each in time proportional to its own size."""
+
+    __slots__ = ("_memo", "_spent", "_state", "cursor", "last")
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.last = snapshot.entry
+        self.cursor = snapshot.cursor
+        self._state = StreamState(snapshot.entry.chunks)
+        self._memo: dict[str, Any] | None = snapshot.entry.memo
+        self._spent = list(snapshot.spent)
+
+    def add(self, cursor: int, entry: Entry) -> None:
+        state = self._state
+        usage = state.usage
+        state.apply(entry.chunks)
+        if state.usage is not usage:
+            self._spent.append((cursor, replace(state.usage, raw=None)))
+        if entry.memo:
+            self._memo = {**(self._memo or {}), **entry.memo}
+        self.cursor, self.last = cursor, entry
+
+    def snapshot(self) -> Snapshot:
+        last, chunks = self.last, self._state.replay()
+        if last.status is not Status.ERROR and chunks and type(chunks[-1]) is Error:
+            chunks.pop()  # it failed once, and has been run again since
+        memo = self._memo and dict(self._memo)
+        entry = Entry(last.id, chunks, last.status, last.attempts, last.text_deltas, memo)
+        return Snapshot(entry, self.cursor, self._spent[:])
+
+
+def fold(snapshot: Snapshot, entries: Iterable[tuple[int, Entry]]) -> Snapshot:
+    """`snapshot` after the `entries` that follow it, each with its cursor."""
+    folding = Fold(snapshot)
+    for cursor, entry in entries:
+        folding.add(cursor, entry)
+    return folding.snapshot()

@@ -1,0 +1,148 @@
+"""A journal's file: making it, owning it, recognising it, and saying what is wrong with it."""
+
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+
+from ..errors import JournalError
+
+VERSION = 1
+_APPLICATION = int.from_bytes(b"SKJL")
+_OWNER_ONLY = 0o600  # SQLite gives its side files the same
+# Requests and snapshots are apart from the statuses, or each change of status would rewrite them.
+_SCHEMA = f"""
+PRAGMA auto_vacuum = INCREMENTAL;
+BEGIN;
+CREATE TABLE streams (
+    number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, fingerprint TEXT NOT NULL,
+    status TEXT NOT NULL, attempts INTEGER NOT NULL
+);
+CREATE INDEX streams_by_status ON streams (status);
+CREATE TABLE requests (number INTEGER PRIMARY KEY, request BLOB NOT NULL);
+CREATE TABLE snapshots (number INTEGER PRIMARY KEY, snapshot BLOB NOT NULL);
+CREATE TABLE log (cursor INTEGER PRIMARY KEY, entries BLOB NOT NULL);
+CREATE TABLE notes (name TEXT PRIMARY KEY, value BLOB NOT NULL);
+PRAGMA application_id = {_APPLICATION};
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+
+
+class Damaged(Exception):
+    """The file holds something that we never wrote."""
+
+
+@contextmanager
+def explained(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, OSError, Damaged) as error:
+        raise JournalError(_explain(path, error)) from error
+
+
+def _explain(path: str, error: Exception) -> str:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    if code == sqlite3.SQLITE_NOTADB:
+        return _foreign(path)
+    if code == sqlite3.SQLITE_CORRUPT or isinstance(error, Damaged):
+        return f"the journal {path} is damaged ({error}). Restore a copy, or move it away to start afresh"
+    if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+        cause = "the disk is full" if code == sqlite3.SQLITE_FULL else f"{error}; is the disk full?"
+        return f"cannot write the journal {path} ({cause}). What it holds is safe: make room and run again"
+    return f"cannot use the journal {path}: {getattr(error, 'strerror', None) or error}"
+
+
+def _foreign(path: str) -> str:
+    return f"{path} is not a streamkit journal, or its start is damaged. It was left as it is"
+
+
+def _connect(path: str, mode: str, timeout: float = 10) -> sqlite3.Connection:
+    uri = f"{Path(path).resolve().as_uri()}?mode={mode}"
+    return sqlite3.connect(uri, timeout, uri=True, isolation_level=None, check_same_thread=False)
+
+
+def _create(path: str) -> None:
+    # Never opened if it exists: closing any descriptor of a file drops the process's locks on it.
+    with suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, _OWNER_ONLY))
+
+
+def _is_blank(connection: sqlite3.Connection, path: str) -> bool:
+    """Raises unless it is blank or a journal that this version can read."""
+    application, version, tables = connection.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    # SQLite takes a file of one byte for an empty database.
+    if not (application or version or tables) and os.path.getsize(path) != 1:
+        return True
+    if application != _APPLICATION:
+        raise JournalError(_foreign(path))
+    if version > VERSION:
+        raise JournalError(
+            f"the journal {path} was written by a newer streamkit-engine (format {version}; "
+            f"this one reads up to {VERSION}). Upgrade to use it"
+        )
+    return False
+
+
+@contextmanager
+def _sole_writer(path: str) -> Iterator[None]:
+    """SQLite's own lock on a side file: it works on every system, and ends with the process."""
+    name = f"{os.path.realpath(path)}-lock"
+    busy = JournalError(f"the journal {path} is in use by another run. Wait for that to end, or stop it")
+    _create(name)
+    made = os.stat(name)
+    with closing(_connect(name, "rw", timeout=0)) as lock:
+        try:
+            lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+                raise busy from None
+            raise
+        if not os.path.samestat(made, os.stat(name)):  # its last holder removed it under us
+            raise busy
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                os.unlink(name)
+
+
+@contextmanager
+def writing(path: str) -> Iterator[sqlite3.Connection]:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise JournalError(f"the journal {path} must be an ordinary file")
+    with ExitStack() as stack:
+        stack.enter_context(_sole_writer(path))
+        _create(os.path.realpath(path))
+        connection = stack.enter_context(closing(_connect(path, "rw")))
+        blank = _is_blank(connection, path)
+        if (verdict := connection.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise Damaged(verdict.splitlines()[-1])
+        with suppress(PermissionError):  # some file systems have no modes
+            os.chmod(path, _OWNER_ONLY)
+        if blank:
+            connection.executescript(_SCHEMA)
+        connection.executescript(
+            f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = {2**24}"
+        )
+        try:
+            yield connection
+        finally:
+            # At rest it is one file with no spare room. A reader or a full disk may prevent that.
+            with suppress(sqlite3.Error):
+                connection.executescript(
+                    "PRAGMA busy_timeout = 0; PRAGMA incremental_vacuum; PRAGMA journal_mode = DELETE"
+                )
+
+
+@contextmanager
+def reading(path: str) -> Iterator[sqlite3.Connection]:
+    if not os.path.isfile(path):
+        raise JournalError(f"there is no journal at {path}")
+    with closing(_connect(path, "ro")) as connection:
+        if _is_blank(connection, path):
+            raise JournalError(f"the journal {path} is empty")
+        yield connection
