@@ -25,6 +25,7 @@ from .routes import Attempt, FactoryRoute, Plan, ResumeFactory, Route
 from .source import Factory, Sink, Source
 from .tasks import task_group
 
+_NO_USAGE = Usage()
 _AUTHOR = "author"  # in the memo: which route wrote the text that stands
 
 
@@ -141,6 +142,7 @@ class _Attempts:
         self._stalls = 0
         self._carried = sink.state.text_tokens  # by failed attempts; saved or wasted, as the next one goes
         self._unreported = 0
+        self._owed = _NO_USAGE
         self._rivals: list[Intake] = []
 
     async def run(self) -> None:
@@ -154,8 +156,7 @@ class _Attempts:
                     raise self._error
                 log(INFO, "stream.fallback", stream=self._sink.id, attempt=self._sink.attempts)
         finally:
-            if self._unreported:
-                self._sink.push([Usage(unreported_tokens=self._unreported)])
+            self._account(Usage(unreported_tokens=self._unreported))
             # Tracebacks and callbacks lead back here; the cycles would keep the stream in memory.
             self._error, self._rivals = None, []
 
@@ -174,9 +175,6 @@ class _Attempts:
         count: RetryCount | None = None
         excused_until = None
         while True:
-            if limits and has_fallback and limits.down:
-                self._error = self._error or limits.halt() or RateLimited("the endpoint is down")
-                return
             own_text = sink.state.text if sink.memo.get(_AUTHOR, 0) == self._index else ""
             plan = await route.plan(Attempt(sink.attempts + 1, own_text, self._error, self._delay))
             error = await self._attempt(route, plan)
@@ -245,7 +243,8 @@ class _Attempts:
         ticket = None
         if limits:
             try:
-                ticket = await limits.admit(sink.id, route.input_tokens, route.max_tokens)
+                hold = route is self._routes[-1]
+                ticket = await limits.admit(sink.id, route.input_tokens, route.max_tokens, hold=hold)
             except Exception as halt:
                 return halt
 
@@ -287,18 +286,25 @@ class _Attempts:
         if way is Way.REPLAY:
             self._unreported = 0
         wasted = 0 if way.continues else self._carried
-        if wasted or self._unreported:
-            sink.push([Usage(unreported_tokens=self._unreported, wasted_tokens=wasted)])
-            self._carried -= wasted
-            self._unreported = 0
+        self._account(Usage(unreported_tokens=self._unreported, wasted_tokens=wasted))
+        self._carried -= wasted
+        self._unreported = 0
         if sink.memo.get(_AUTHOR, 0) != self._index:
             way = Way.REPLACE
         self._join = None if sink.state.empty else Join(sink, way)
 
+    def _account(self, usage: Usage) -> None:
+        """A source that says nothing of tokens gets no `Usage` chunks from us either."""
+        self._owed += usage
+        if self._owed != _NO_USAGE and (
+            self._routes[self._index].model or self._sink.state.usage.total_tokens
+        ):
+            self._sink.push([self._owed])
+            self._owed = _NO_USAGE
+
     def _finish(self, done: Done) -> None:
         self.finished, self._unreported = True, 0
-        if self._carried:
-            self._sink.push([Usage(saved_tokens=self._carried)])
+        self._account(Usage(saved_tokens=self._carried))
         self._sink.finish(replace(done, model=self._routes[self._index].model or done.model))
 
 

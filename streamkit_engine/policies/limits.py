@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 import anyio
 
 from ..chunks import Usage
-from ..errors import ConfigError, RateLimited, StreamError
+from ..errors import ConfigError, RateLimited, StreamError, Unavailable
 from ..tasks import Signal
 from .health import Health
 from .pace import Pace
@@ -69,20 +69,32 @@ class Limits:
         """The error with which requests now fail unsent, if any."""
         return self._health.halt(anyio.current_time())
 
-    async def admit(self, stream: str, input_tokens: int = 0, max_tokens: int | None = None) -> Ticket:
-        """Wait for this request's turn. Every ticket must be handed back to `settle`."""
+    async def admit(
+        self, stream: str, input_tokens: int = 0, max_tokens: int | None = None, *, hold: bool = True
+    ) -> Ticket:
+        """Wait for this request's turn. Every ticket must be handed back to `settle`.
+
+        Without `hold`, an outage raises `Unavailable` at once, for a stream that has a fallback.
+        """
+        if not hold and self.down:
+            raise self._not_held()
         async with self._line:
             tokens = input_tokens + int(min(self._typical_output, max_tokens or math.inf))
-            await self._wait_for_turn(tokens)
+            await self._wait_for_turn(tokens, hold)
             if self.shared:
                 await self.shared(tokens)
             return self._issue(stream, tokens)
 
-    async def _wait_for_turn(self, tokens: int) -> None:
+    def _not_held(self) -> StreamError:
+        return self.halt() or Unavailable("the endpoint is down")
+
+    async def _wait_for_turn(self, tokens: int, hold: bool) -> None:
         while True:
             now = anyio.current_time()
             if halt := self._health.halt(now):
                 raise halt
+            if not hold and self.down:
+                raise self._not_held()
             free_at = max(
                 self._requests.free_at,
                 self._tokens.free_at,

@@ -1,13 +1,14 @@
 """Find a rate limit that nobody announced.
 
-At two moments of refusal the provider's allowance was empty, so what passed between them is its
-rate. We send just under that, then creep above it, ever faster, to notice when it has been lifted.
+What passed between two refusals tells the rate. We send just under it, then creep above it, ever
+faster, to notice when it has been lifted.
 
 Some refusals have nothing to do with our rate. Slowing down for each of those would bring a job to
 a halt, so only a streak of refusals sets a rate, and one that slowing down does not cure is dropped.
 """
 
 import math
+from bisect import bisect_left, bisect_right
 from collections import deque
 
 from .tickets import Streak, Ticket
@@ -15,7 +16,8 @@ from .tickets import Streak, Ticket
 _DEFAULT_PAUSE = 0.5
 _LONGEST_PAUSE = 60.0
 _STREAK = 4
-_STRIKES = 3
+_STRIKES = 4
+_LIFTED = 50  # times the old rate
 
 
 class Pace:
@@ -27,13 +29,13 @@ class Pace:
         """Nothing at all passed between the last two refusals."""
         self._next_at = -math.inf
         self._streak = Streak(_STREAK)
-        self._recent: deque[float] = deque()  # when the requests of the last second were sent
+        self._recent: deque[float] = deque()  # when the last minute's requests were sent
         self._issued = 0
         self._slowed = 0  # requests up to this serial left before we last slowed down
         self._refused = 0  # since then
-        self._empty_at: float | None = None  # None once we have sent less than we might have
+        self._slowed_at: float | None = None  # None once we have sent less than we might have
         self._plateau = 1.0  # seconds from a pause until the pace is back at `rate`
-        self._strikes = 0
+        self._strikes = 0  # refusals in a row that came although we kept under `rate`
         self._noise_until = -math.inf
 
     @property
@@ -44,14 +46,13 @@ class Pace:
         now = ticket.sent_at
         self._issued = ticket.serial
         self._recent.append(now)
-        while self._recent[0] < now - 1:
+        while self._recent[0] < now - _LONGEST_PAUSE:
             self._recent.popleft()
         if self.rate is None:
             return
         if now > self.free_at + 5:
-            self._empty_at = None
-        factor = self._factor(now)
-        if factor > 50:
+            self._slowed_at = None
+        if (factor := self._factor(now)) > _LIFTED:
             self.rate = None
         else:
             self._next_at = max(self._next_at, now - 0.05) + 1 / (self.rate * factor)
@@ -63,36 +64,38 @@ class Pace:
         if ticket.serial <= self._slowed:
             return
         self._refused += 1
-        if in_streak or (self.rate is not None and self._factor(ticket.sent_at) >= 1):
-            self._strikes = 0
-        elif self.rate is not None and self._strikes < _STRIKES:
-            self._strikes += 1
-        else:
-            self.rate = None
+        if self.rate is not None:
+            self._strikes = 0 if self._factor(ticket.sent_at) > 1.01 else self._strikes + 1
+        if not in_streak and (self.rate is None or self._strikes > _STRIKES):
+            self.rate, self._strikes = None, 0
             if now >= self._noise_until:  # so noise costs at most a tenth of the time
-                self.paused_until = now + pause
-                self._noise_until = now + 10 * pause
+                self.paused_until, self._noise_until = now + pause, now + 10 * pause
             return
-        self._measure(ticket, pause)
-        self._slowed, self._refused, self._empty_at = self._issued, 0, now
+        passed = ticket.serial - self._slowed - self._refused
+        self.shut = passed <= 0
+        if not self.shut:
+            self._adopt(self._measure(ticket, passed, window=max(pause, 1)), pause)
+        self._slowed, self._refused, self._slowed_at = self._issued, 0, now
         self.paused_until = max(self.paused_until, now + pause)
 
-    def _measure(self, ticket: Ticket, pause: float) -> None:
-        passed = ticket.serial - self._slowed - self._refused
-        if passed <= 0:
-            self.shut = True
-            return
-        if self.rate is None or self._empty_at is None:
-            lately = len(self._recent) - (self._issued - ticket.serial) - _STREAK
-            rate = max(min(passed, lately), 1) / max(pause, 1)
-        else:
-            rate = passed / max(ticket.sent_at - self._empty_at, pause)
-        # Stay long near a rate that two measurements agree on; test a first guess soon.
-        agreed = self.rate is not None and 0.75 < rate / self.rate < 1.33
-        self._plateau = max(pause, 1 / rate, 0.5) * (12 if agreed else 1.5)
+    def _measure(self, ticket: Ticket, passed: int, window: float) -> float:
+        sent = bisect_right(self._recent, ticket.sent_at) - bisect_left(self._recent, ticket.sent_at - window)
+        lately = max(min(passed, sent - self._refused), 1) / window
+        if self.rate is None or self._slowed_at is None:
+            return lately
+        # The average is right if allowance builds up during a pause, and too low if that is lost.
+        average = passed / max(ticket.sent_at - self._slowed_at, window)
+        if self._strikes > 1:
+            return average
+        too_fast = self.rate * self._factor(ticket.sent_at)
+        return max(average, min(lately, 0.93 * too_fast), 0.8 * self.rate)
+
+    def _adopt(self, rate: float, pause: float) -> None:
+        """Stay long near a rate that two measurements agree on; test a first guess soon."""
+        agreed = self.rate is not None and 0.85 < rate / self.rate < 1.2
+        self._plateau = max(10 * pause, 40 / rate) if agreed else max(pause, 3 / rate, 1)
         self.rate = rate
 
     def _factor(self, now: float) -> float:
-        """0.95 after a pause, 1 at the plateau, then doubling with each further plateau."""
-        progress = max(now - self.paused_until, 0) / self._plateau - 1
-        return 1 + 0.05 * progress**3 if progress < 1 else 1.05 * 2 ** min(progress - 1, 10)
+        """0.97 after a pause, 1 at the plateau, then ever steeper."""
+        return 1 + 0.03 * (max(now - self.paused_until, 0) / self._plateau - 1) ** 3

@@ -79,6 +79,7 @@ class Run(Sink):
             scheduler.release(self)
             while key not in self.memo:
                 await self._stream._changed.wait()
+        if not self.has_slot:  # another wait may have given it up
             await self._regain_slot()
         return self.memo[key]
 

@@ -4,12 +4,14 @@ A stream's end is reported at once (with a journal: once it is stored), but its 
 when its task has cleaned up.
 """
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from logging import DEBUG, WARNING
 from typing import Any
 
 from anyio.abc import TaskGroup
+from anyio.lowlevel import cancel_shielded_checkpoint
 
 from ..chunks import Chunk, Done, Error, Rewind
 from ..errors import SourceError, TakenOver
@@ -45,6 +47,7 @@ class Scheduler:
         self.open = True
         self._tasks = tasks
         self._runs: set[Run] = set()
+        self._starting: deque[Run] = deque()
 
     @property
     def idle(self) -> bool:
@@ -75,11 +78,15 @@ class Scheduler:
         stream._place = None
         stream._run = run = Run(self, stream)
         self._runs.add(run)
+        self._starting.append(run)
         # The task is spawned by whichever stream freed the slot, but belongs to whoever enqueued it.
         stream._context.copy().run(self._tasks.start_soon, self._execute, stream, run)
 
     async def _execute(self, stream: Stream, run: Run) -> None:
         try:
+            while self._starting[0] is not run:  # trio starts tasks in no fixed order
+                await cancel_shielded_checkpoint()
+            self._starting.popleft()
             with run.scope:
                 if self.recorder and not run.stopped and not stream._recorded:
                     claim = Claim(stream.id, stream._request, fresh=stream._restarted)

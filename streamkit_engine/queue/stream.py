@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
-from ..chunks import Chunk, Error, Usage
+from ..chunks import Approval, Chunk, Error, Usage
 from ..errors import Aborted
 from ..messages import Message, ToolCall
 from ..source import Source
 from ..state import StreamState
 from ..status import Status
 from ..tasks import Signal
+from .approval import approval_key, decision
 
 if TYPE_CHECKING:
     from .run import Run
@@ -47,6 +48,8 @@ class Result(msgspec.Struct, frozen=True):
     summary: str | None
     message: Message
     """The turn to send back in the next request."""
+    output: Any = None
+    """The validated object, for an agent with an `output_type`."""
 
 
 class Timings(msgspec.Struct, gc=False):
@@ -131,6 +134,26 @@ class Stream:
         """Give JSON data to a source that waits for `key`, or will."""
         self._scheduler.remember(self, key, value)
 
+    @property
+    def approvals(self) -> list[Approval]:
+        """Those that wait for `approve` or `deny`."""
+        asked = () if self.status.finished else self.state.attachments
+        return [each for each in asked if type(each) is Approval and approval_key(each.id) not in self._memo]
+
+    def approve(self, approval: Approval | str) -> None:
+        """Say yes to an `Approval`, given as itself or by its id. The first answer stands."""
+        self._decide(approval, decision(True))
+
+    def deny(self, approval: Approval | str, reason: str | None = None) -> None:
+        self._decide(approval, decision(False, reason))
+
+    def _decide(self, approval: Approval | str, answer: Any) -> None:
+        id = approval if isinstance(approval, str) else approval.id
+        if not any(type(each) is Approval and each.id == id for each in self.state.attachments):
+            raise ValueError(f"stream {self.id!r} has not asked for the approval {id!r}")
+        if approval_key(id) not in self._memo:
+            self.tell(approval_key(id), answer)
+
     async def wait(self) -> Self:
         """Wait until the stream has finished, in whatever way."""
         while not self.status.finished:
@@ -145,11 +168,11 @@ class Stream:
             raise Aborted(f"stream {self.id!r} was aborted")
         if (done := self.state.done) is None:
             raise RuntimeError(f"stream {self.id!r} is still {self.status}; `await stream.wait()` first")
-        message = self.state.message()
+        message = self.source.message(self.state)
         return Result(
             "" if done.refusal and not self.text else message.text,
             message.reasoning,
-            message.tool_calls,
+            self.tool_calls,
             self.usage,
             done.finish_reason,
             self.attempts,
@@ -158,6 +181,7 @@ class Stream:
             done.stitched,
             done.summary,
             message,
+            self.source.output(done),
         )
 
     def __aiter__(self) -> "_Reader":

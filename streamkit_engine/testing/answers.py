@@ -85,7 +85,8 @@ def generate(options: Options, request: Request, id: str) -> Generation:
         elif options.prefill == "refuse":
             raise Refusal(400, "This model does not support assistant message prefill.")
         elif options.prefill != "ignore":
-            _skip(generation, len(prefix))
+            # The probe's prefix opens with words of the client's own.
+            _skip(generation, len(prefix.rpartition(": ")[2] if request.prompt == PROBE else prefix))
             echo = options.prefill == "echo"
     if request.max_tokens is not None and generation.deltas > request.max_tokens:
         _truncate(generation, request.max_tokens)
