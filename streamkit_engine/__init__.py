@@ -30,9 +30,13 @@ from .source import Source
 from .state import StreamState
 from .status import Status
 
-_LAZY = {"Client": "providers", "SSEClient": "providers"}  # so that the command starts quickly
+_LAZY = {  # so that the command starts quickly
+    **dict.fromkeys(("Client", "SSEClient"), "providers"),
+    **dict.fromkeys(("Agent", "Chat", "ToolContext", "ToolRunner", "tool"), "agents"),
+}
 
 if TYPE_CHECKING:
+    from .agents import Agent, Chat, ToolContext, ToolRunner, tool
     from .providers import Client, SSEClient
 else:
 
@@ -43,9 +47,11 @@ else:
 
 
 __all__ = [
+    "Agent",
     "Approval",
     "Attempt",
     "Budget",
+    "Chat",
     "Chunk",
     "Citation",
     "Client",
@@ -73,11 +79,14 @@ __all__ = [
     "ToolCallDelta",
     "ToolCallReady",
     "ToolCallStart",
+    "ToolContext",
     "ToolProgress",
     "ToolResult",
+    "ToolRunner",
     "ToolStatus",
     "Update",
     "Usage",
     "open_stream",
     "resumable",
+    "tool",
 ]

@@ -173,6 +173,8 @@ class Done(_Chunk, frozen=True, tag="done"):
     """The model was told to carry on after a cut, so the answer may have a seam."""
     native: Native | None = None
     """Set only where the turn holds more than text and plain tool calls."""
+    output: Any = None
+    """The JSON data of an agent's validated output."""
 
 
 class Error(_Chunk, frozen=True, tag="error"):

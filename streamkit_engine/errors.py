@@ -18,6 +18,7 @@ StreamkitError
     ├── Unavailable        the endpoint stayed out of reach
     ├── BudgetExceeded     a token budget ran out
     ├── SourceError        a user's source broke the rules for sources
+    ├── InvalidOutput      an agent gave no valid answer of its `output_type`
     └── Aborted            `result()` of an aborted stream
 """
 
@@ -138,6 +139,10 @@ class BudgetExceeded(StreamError):
 
 class SourceError(StreamError):
     """A user's source broke the rules for sources."""
+
+
+class InvalidOutput(StreamError):
+    """An agent gave no valid answer of its `output_type`."""
 
 
 class Aborted(StreamError):

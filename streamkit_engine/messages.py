@@ -7,6 +7,9 @@ import msgspec
 
 from .chunks import Native, ToolResult
 
+UNKNOWN_OUTCOME = "Outcome unknown"
+"""How the error of a call begins if it may or may not have taken effect."""
+
 
 class ToolStatus(StrEnum):
     STREAMING = "streaming"
@@ -32,6 +35,11 @@ class ToolCall(msgspec.Struct, omit_defaults=True, repr_omit_defaults=True):
     result: Any = None
     error: str | None = None
     elapsed: float | None = None
+
+    @property
+    def outcome_unknown(self) -> bool:
+        """It was cut short by a crash or a timeout, and may or may not have taken effect."""
+        return (self.error or "").startswith(UNKNOWN_OUTCOME)
 
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):

@@ -21,6 +21,11 @@ def output_row(id: object, status: Status, attempts: int, state: StreamState) ->
         "model": done.model if done else None,
     }
     rare = {"refusal": done and done.refusal, "stitched": done and done.stitched, "sources": state.sources}
+    rare["unknown_outcomes"] = [
+        {"id": call.id, "name": call.name, "args": call.args}
+        for call in state.tool_calls
+        if call.outcome_unknown
+    ]
     return row | {name: value for name, value in rare.items() if value}
 
 

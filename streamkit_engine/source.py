@@ -11,6 +11,7 @@ from typing import Any
 
 from .chunks import Chunk, Done
 from .errors import SourceError
+from .messages import Message
 from .state import StreamState
 from .tasks import TICK
 
@@ -89,6 +90,14 @@ class Source(ABC):
     def request(self) -> Any:
         """What is asked, as JSON data with no key in it. A journal reuses a result only while it is equal."""
         return None
+
+    def message(self, state: StreamState) -> Message:
+        """`Result.message` for a finished stream of this source."""
+        return state.message()
+
+    def output(self, done: Done) -> Any:
+        """`Result.output`. It is made from `done` alone, which may come from a journal."""
+        return done.output
 
     @abstractmethod
     async def run(self, sink: Sink) -> None:
