@@ -1,0 +1,63 @@
+"""`--tools module:name`, for the subcommands that can run tools."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from ..agents import Agent
+from ..agents.agent import Model
+from ..errors import ConfigError
+from .options import positive
+
+
+def add_tools_argument(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("tools").add_argument
+    add(
+        "--tools",
+        action="append",
+        default=[],
+        metavar="MODULE:NAME",
+        help="a function, or a list of them, that the model may call; may be repeated",
+    )
+    add("--max-steps", type=positive(int), default=20, metavar="N", help="replies in one run (default: 20)")
+
+
+def with_tools(llm: Model, args: argparse.Namespace, *, can_approve: bool = True) -> Model:
+    """An agent with the tools that the options name, or `llm` itself if they name none.
+
+    Pass `can_approve=False` where nobody could answer, such as in a batch.
+    """
+    if not args.tools:
+        return llm
+    agent = Agent(llm, [each for spec in args.tools for each in _load(spec)], max_steps=args.max_steps)
+    marked = [each.name for each in agent.tools.values() if each.approval]
+    if marked and not can_approve:
+        raise ConfigError(
+            f"nobody can approve a call in a batch, and these tools need approval: {', '.join(marked)}. "
+            "Leave them out, or use `streamkit chat`"
+        )
+    return agent
+
+
+def _load(spec: str) -> list[Callable[..., Any]]:
+    module_name, _, name = spec.rpartition(":")
+    module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
+    if not name or not module_name or module_name.startswith("."):
+        raise ConfigError(
+            f"--tools takes MODULE:NAME, such as my_tools:TOOLS for my_tools.py in this folder; got {spec!r}"
+        )
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        module = import_module(module_name)
+    except Exception as error:
+        raise ConfigError(f"--tools cannot import {module_name}: {type(error).__name__}: {error}") from None
+    if not hasattr(module, name):
+        raise ConfigError(f"--tools: {getattr(module, '__file__', None) or module_name} has no {name!r}")
+    found = getattr(module, name)
+    if not (callable(found) or (isinstance(found, list | tuple) and found)):
+        raise ConfigError(f"--tools: {spec} must be a function, or a list of one or more")
+    return [found] if callable(found) else list(found)
