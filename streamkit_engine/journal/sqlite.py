@@ -290,6 +290,13 @@ class SQLiteJournal(anyio.AsyncContextManagerMixin):
         async with self._changing():
             await self._writer(Tables.write_notes, {name: encode(value) for name, value in notes.items()})
 
+    async def label(self, name: str, id: str) -> None:
+        await self.write_notes({f"label:{name}": id})
+
+    async def labelled(self, name: str) -> str | None:
+        id: str | None = await self.note(f"label:{name}")
+        return id
+
     async def list(
         self, *, status: Status | None = None, after: str | None = None, limit: int = 100
     ) -> Sequence[Summary]:
