@@ -1,0 +1,51 @@
+import json
+import re
+
+import msgspec
+
+from streamkit_engine.chunks import Chunk, Done, Error, Reasoning, Text, Usage
+from streamkit_engine.state import StreamState
+
+fold = StreamState
+
+
+def sse(*events):
+    """Bytes pass as they are, text is an event's data, and anything else is its JSON."""
+    return b"".join(
+        event
+        if isinstance(event, bytes)
+        else f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n".encode()
+        for event in events
+    )
+
+
+def split(body, rng, longest):
+    at = 0
+    while at < len(body):
+        yield body[at : (at := at + rng.randint(0, longest))]
+
+
+def decode(decoder, pieces):
+    """All the chunks, having checked the rules that every decoder keeps."""
+    chunks = []
+    for piece in pieces:
+        piece = piece.encode() if isinstance(piece, str) else piece
+        chunks += decoder.feed(piece) if isinstance(piece, bytes) else decoder.feed_event(piece)
+    chunks += decoder.finish()
+    assert decoder.finish() == decoder.feed(b"data: {}\n\n") == decoder.feed_event({}) == []
+    assert type(chunks[-1]) in (Done, Error)
+    assert decoder.complete == (type(chunks[-1]) is Done)
+    assert not any(type(chunk) in (Done, Error) for chunk in chunks[:-1])
+    assert not any(type(chunk) is Usage for chunk in chunks[:-2])
+    assert all(chunk.delta for chunk in chunks if type(chunk) in (Text, Reasoning))
+    msgspec.json.decode(msgspec.json.encode(chunks), type=list[Chunk])
+    return chunks
+
+
+def comparable(chunks):
+    """The chunks' JSON, without the ids that a decoder invents."""
+    return re.sub(rb"call_[0-9a-f]{24}", b"invented", msgspec.json.encode(chunks))
+
+
+def run(decoder, *events):
+    return fold(decode(decoder, [sse(*events)]))
