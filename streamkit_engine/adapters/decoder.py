@@ -28,6 +28,7 @@ class Decoder:
 
     __slots__ = (
         "_body",
+        "_ended",
         "_head",
         "_max_event_bytes",
         "_max_reply_bytes",
@@ -37,7 +38,6 @@ class Decoder:
         "_sources",
         "_usage",
         "complete",
-        "ended",
         "events",
     )
 
@@ -59,7 +59,7 @@ class Decoder:
         """The provider has said that it finished, and only a trailer may follow."""
         self._max_event_bytes = max_event_bytes
         self._max_reply_bytes = max_reply_bytes
-        self.ended = False
+        self._ended = False
         self._mender: Mender | None = None
         self._usage: dict[str, Any] | None = None
         self._sources: dict[str, dict[str, Any]] = {}
@@ -83,7 +83,7 @@ class Decoder:
     def feed(self, data: bytes) -> list[Chunk]:
         """Decode the next bytes of the body, split anywhere."""
         out: list[Chunk] = []
-        if self.ended:
+        if self._ended:
             return out
         try:
             self._room -= len(data)
@@ -97,7 +97,7 @@ class Decoder:
                 self._head = None if _STREAM_START.match(head) else head
             for payload, fields in self._parser.feed(data):
                 self._frame(payload, fields, out)
-                if self.ended:
+                if self._ended:
                     break
         except Exception as error:
             self._fail(error, out)
@@ -106,7 +106,7 @@ class Decoder:
     def feed_event(self, event: object) -> list[Chunk]:
         """Decode one event, given as a dict or as an SDK's object."""
         out: list[Chunk] = []
-        if self.ended:
+        if self._ended:
             return out
         self._head = None
         mender = self._mender = self._mender or Mender()
@@ -120,11 +120,11 @@ class Decoder:
     def finish(self) -> list[Chunk]:
         """The input has ended. Gives the last chunks, or nothing if the reply had already ended."""
         out: list[Chunk] = []
-        if self.ended:
+        if self._ended:
             return out
         try:
             cut = self._flush(out)
-            if not self.ended:
+            if not self._ended:
                 self._conclude(cut, out)
         except Exception as error:
             self._fail(error, out)
@@ -226,9 +226,9 @@ class Decoder:
     def _conclude(self, cut: bool, out: list[Chunk]) -> None:
         if self._body:
             cut = not self._read_body(out) or cut
-        if not self.ended:
+        if not self._ended:
             self._close(cut, out)
-        if self.ended:
+        if self._ended:
             return
         if self._head is None or (self._body and (cut or self.events)):
             raise self._truncated()
@@ -247,7 +247,7 @@ class Decoder:
         except _MALFORMED:
             return False
         for value in body if isinstance(body, list) else [body]:
-            if isinstance(value, dict) and not self.ended:
+            if isinstance(value, dict) and not self._ended:
                 before = self.events
                 self._value(value, out)
                 if self.events == before and any(map(value.get, ("error", "message", "detail"))):
@@ -261,7 +261,7 @@ class Decoder:
         self.complete = True
 
     def _fail(self, error: Exception, out: list[Chunk]) -> None:
-        if self.ended:
+        if self._ended:
             return
         if not isinstance(error, StreamError):  # a loosely typed field held something unforeseen
             error = ProtocolError(f"an event cannot be read ({type(error).__name__}: {error})")
@@ -272,13 +272,13 @@ class Decoder:
         if self._usage:
             out.append(self._count(self._usage))
         out.append(end)
-        self.ended = True
+        self._ended = True
 
     def _mend(self, mender: Mender, out: list[Chunk]) -> list[Chunk]:
         try:
             return mender.mend(out)
         except RecursionError:
-            self.ended, self.complete = True, False
+            self._ended, self.complete = True, False
             return [Error.of(ProtocolError("an event is nested too deeply"))]
 
 
