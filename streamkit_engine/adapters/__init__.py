@@ -1,14 +1,79 @@
-"""Bytes or events in, chunks out: one decoder for each wire format. No SDK is imported."""
+"""Bytes or events in, chunks out: one decoder for each wire format. No SDK is imported.
 
+Every `from_*` function takes a sync or async iterable (or an awaitable of one) of SDK objects, dicts,
+bytes or text, or an HTTP response, and closes it. `limits` are `max_event_bytes` and `max_reply_bytes`.
+"""
+
+from .ai_sdk import AISDKDecoder
+from .anthropic import AnthropicDecoder
 from .calls import tool_result
 from .closing import close_source
 from .decoded import Decoded
 from .decoder import Decoder
+from .gemini import GeminiDecoder
 from .openai_chat import OpenAIDecoder
+from .openai_responses import OpenAIResponsesDecoder
+from .parsers import parse_ai_sdk_message, parse_anthropic_message, parse_openai_message
+from .sse import EventMap, SSEDecoder, SSEEvent, parse_sse
+from .writers import to_anthropic, to_gemini, to_openai, to_openai_responses
 
-__all__ = ["Decoded", "Decoder", "OpenAIDecoder", "close_source", "from_openai", "tool_result"]
+__all__ = [
+    "AISDKDecoder",
+    "AnthropicDecoder",
+    "Decoded",
+    "Decoder",
+    "EventMap",
+    "GeminiDecoder",
+    "OpenAIDecoder",
+    "OpenAIResponsesDecoder",
+    "SSEDecoder",
+    "SSEEvent",
+    "close_source",
+    "from_ai_sdk",
+    "from_anthropic",
+    "from_gemini",
+    "from_openai",
+    "from_openai_responses",
+    "from_sse",
+    "parse_ai_sdk_message",
+    "parse_anthropic_message",
+    "parse_openai_message",
+    "parse_sse",
+    "to_anthropic",
+    "to_gemini",
+    "to_openai",
+    "to_openai_responses",
+    "tool_result",
+]
 
 
 def from_openai(source: object, **limits: int) -> Decoded:
     """Read an OpenAI Chat Completions stream, or a compatible server's."""
     return Decoded(source, OpenAIDecoder(**limits))
+
+
+def from_openai_responses(source: object, **limits: int) -> Decoded:
+    """Read an OpenAI Responses stream."""
+    return Decoded(source, OpenAIResponsesDecoder(**limits))
+
+
+def from_anthropic(source: object, **limits: int) -> Decoded:
+    """Read an Anthropic Messages stream."""
+    return Decoded(source, AnthropicDecoder(**limits))
+
+
+def from_gemini(source: object, **limits: int) -> Decoded:
+    """Read a Gemini stream."""
+    return Decoded(source, GeminiDecoder(**limits))
+
+
+def from_ai_sdk(source: object, **limits: int) -> Decoded:
+    """Read a Vercel AI SDK stream: UI messages, v4 data lines or `fullStream` parts."""
+    return Decoded(source, AISDKDecoder(**limits))
+
+
+def from_sse(
+    source: object, map: EventMap | None = None, *, done_on_close: bool = False, **limits: int
+) -> Decoded:
+    """Read any server-sent event stream. See `SSEDecoder` for the options."""
+    return Decoded(source, SSEDecoder(map, done_on_close=done_on_close, **limits))

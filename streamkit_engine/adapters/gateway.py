@@ -1,0 +1,83 @@
+"""The default reading of a generic stream's JSON: our own chunks, and the shapes that gateways send."""
+
+from typing import Any, get_args
+
+import msgspec
+
+from ..chunks import (
+    Chunk,
+    Done,
+    Error,
+    Reasoning,
+    Text,
+    ToolCallDelta,
+    ToolCallReady,
+    ToolCallStart,
+    ToolProgress,
+    ToolResult,
+)
+from ..provider_errors import provider_error
+from .ai_sdk import REASONS
+from .calls import error_text, new_call_id, parse_arguments
+from .decoder import finished
+
+KINDS = frozenset(("tool-call", *(kind.__struct_config__.tag for kind in get_args(Chunk))))
+
+
+def text_in(fields: dict[str, Any]) -> str | None:
+    return next(
+        (text for text in map(fields.get, ("delta", "text", "content")) if isinstance(text, str)), None
+    )
+
+
+def read_typed(kind: str, fields: dict[str, Any], names: dict[str, str]) -> list[Chunk]:
+    """The chunks for an event whose type is one of `KINDS`. `names` holds the calls begun so far."""
+    if kind in ("text", "reasoning"):
+        if (text := text_in(fields)) is None:
+            raise ValueError(f"a {kind} event has no text")
+        return [Text(text) if kind == "text" else Reasoning(text)]
+    if kind.startswith("tool-") and kind != "tool-progress":
+        return _read_tool(kind, fields, names)
+    if kind == "error" and "kind" not in fields and "retryable" not in fields:
+        return [Error.of(provider_error(fields))]
+    if kind == "done" and "finishReason" in fields:
+        done = finished(fields["finishReason"], REASONS)
+        fields = {**fields, "finish_reason": done.finish_reason, "raw_finish_reason": done.raw_finish_reason}
+    if kind == "citation":
+        fields = {"sources": [{"url": each} if isinstance(each, str) else each for each in fields["sources"]]}
+    if isinstance(fields.get("id"), int):
+        fields = {**fields, "id": str(fields["id"])}
+    chunk: Chunk = msgspec.convert({**fields, "type": kind}, Chunk)
+    if type(chunk) is Done and chunk.finish_reason == "other" and chunk.raw_finish_reason == "error":
+        return [Error.of(provider_error(chunk.summary or "the reply finished with an error"))]
+    return [chunk]
+
+
+def _read_tool(kind: str, fields: dict[str, Any], names: dict[str, str]) -> list[Chunk]:
+    given = (fields.get(key) for key in ("callId", "toolCallId", "id"))
+    id = next((str(id) for id in given if id not in (None, "")), None) or new_call_id()
+    if kind == "tool-call-delta":
+        return [ToolCallDelta(id, msgspec.convert(fields.get("argsDelta", fields.get("delta")), str))]
+    if kind == "tool-result":
+        result, error, milliseconds = fields.get("result"), fields.get("error"), fields.get("elapsedMs")
+        elapsed = msgspec.convert(
+            fields.get("elapsed") if milliseconds is None else milliseconds / 1000, float | None
+        )
+        if error or fields.get("isError"):
+            return [ToolResult(id, result, error_text(error or result), elapsed)]
+        return [ToolResult(id, result, None, elapsed)]
+    chunks: list[Chunk] = []
+    name = str(fields.get("toolName") or fields.get("name") or names.get(id, ""))
+    begun = id in names
+    if not begun:
+        names[id] = name
+        chunks.append(ToolCallStart(id, name, bool(fields.get("server"))))
+    if kind == "tool-call-ready" and "name" in fields and "args" in fields:
+        chunks.append(msgspec.convert({**fields, "type": kind, "id": id}, ToolCallReady))
+    elif kind != "tool-call-start" and ("args" in fields or not begun or kind == "tool-call-ready"):
+        args = fields.get("args")
+        parsed = parse_arguments(args) if isinstance(args, str) else ({} if args is None else args, None)
+        chunks.append(ToolCallReady(id, name, *parsed))
+    if fields.get("status") == "running":
+        chunks.append(ToolProgress(id))
+    return chunks

@@ -1,0 +1,246 @@
+"""Any server-sent event stream, read by a mapping of the user's or by a default one."""
+
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import AsyncExitStack
+from typing import Any, get_args
+
+import msgspec
+
+from ..chunks import Chunk, Done, Error, Reasoning, Rewind, Text, Usage
+from ..errors import SourceError, StreamError, Truncated
+from ..provider_errors import provider_error
+from .decoder import Decoder
+from .framing import MAX_EVENT_BYTES, STRAY, Fields, SSEParser
+from .gateway import KINDS, read_typed, text_in
+from .reading import as_bytes, open_pieces
+from .values import Mender, dumps, loads
+
+_KEEP_ALIVES = ("ping", "keepalive", "keep-alive", "heartbeat")
+_TEXT_EVENTS = ("message", "text")
+_CHUNKS = get_args(Chunk)
+
+
+class SSEEvent(msgspec.Struct, frozen=True, gc=False):
+    event: str = "message"
+    data: str = ""
+    id: str | None = None
+    """The last id that the server set, on this event or an earlier one."""
+    retry: int | None = None
+    """Milliseconds."""
+
+
+EventMap = Callable[[SSEEvent], Chunk | str | Iterable[Chunk] | None]
+
+
+def _event(data: bytes, fields: Fields | None, last_id: str | None) -> SSEEvent:
+    if not fields:
+        return SSEEvent("message", data.decode(errors="replace"), last_id)
+    retry = fields.get(b"retry", b"")
+    return SSEEvent(
+        fields.get(b"event", b"").decode(errors="replace") or "message",
+        data.decode(errors="replace"),
+        (fields[b"id"].decode(errors="replace") or None) if b"id" in fields else last_id,
+        int(retry) if retry.isdigit() and len(retry) < 20 else None,
+    )
+
+
+async def parse_sse(
+    source: object, *, max_event_bytes: int = MAX_EVENT_BYTES
+) -> AsyncGenerator[SSEEvent, None]:
+    """The events of a response, or of any iterable of text or bytes. An unfinished last one is dropped."""
+    parser, last_id = SSEParser(max_event_bytes), None
+    async with AsyncExitStack() as stack:
+        async for piece in await open_pieces(source, stack):
+            for data, fields in parser.feed(as_bytes(piece)):
+                if fields is not STRAY:
+                    event = _event(data, fields, last_id)
+                    last_id = event.id
+                    yield event
+
+
+class SSEDecoder(Decoder):
+    """`map` turns each event into a chunk, several, a string of text, or None to skip it.
+
+    With `done_on_close`, a server that hangs up between two events has finished.
+    """
+
+    __slots__ = (
+        "_cursor",
+        "_done_on_close",
+        "_first",
+        "_ids",
+        "_map",
+        "_names",
+        "_rejoining",
+        "_spent",
+        "_unmarked",
+    )
+
+    def __init__(self, map: EventMap | None = None, *, done_on_close: bool = False, **limits: int) -> None:
+        super().__init__(**limits)
+        self._map = map
+        self._done_on_close = done_on_close
+        self._spent: Usage | None = None
+        self._rejoining = False
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._cursor: str | None = None
+        self._first: int | None = None  # the hash of the first event
+        self._ids: set[str] = set()  # those that are not numbers, which can be compared instead
+        self._unmarked = False  # chunks have come since the cursor last moved
+        self._names: dict[str, str] = {}
+        self._sources.clear()
+
+    @property
+    def cursor(self) -> str | None:
+        # A replay from an id would repeat whatever came after it without one.
+        return None if self._unmarked else self._cursor
+
+    def reattach(self) -> None:
+        super().reattach()
+        self._rejoining = self._first is not None
+
+    def _frame(self, data: bytes, fields: Fields | None, out: list[Chunk]) -> None:
+        if fields is STRAY:
+            return self._stray(data, out)
+        event = _event(data, fields, self._cursor)
+        return self._dispatch(event, event.id if fields and b"id" in fields else None, out)
+
+    def _value(self, value: Any, out: list[Chunk], kind: str = "") -> None:
+        if self._body:  # JSON in place of a stream
+            if value.get("error"):
+                raise provider_error(value)
+            if self._map is None and not self.events and (text := text_in(value)):
+                self._emit([Text(text), Done()], out)
+            return
+        self._dispatch(SSEEvent("message", dumps(value)), None, out)
+
+    def _dispatch(self, event: SSEEvent, own_id: str | None, out: list[Chunk]) -> None:
+        chunks = self._read(event)
+        ending = bool(chunks) and type(chunks[0]) in (Done, Error)
+        if self._rejoining and (chunks or own_id):
+            self._rejoining = False
+            if self._replays(event, own_id, ending):
+                if own_id == self.cursor and own_id and self._first != hash(event.data):
+                    self._rejoining = True  # it repeats only the event at the cursor
+                    return
+                self._start_afresh()
+                self._spent = None
+                out.append(Rewind(""))
+                chunks = chunks if self._map else self._read(event)
+        if self._first is None and chunks:
+            self._first = hash(event.data)
+        if own_id is not None and own_id != self._cursor:
+            self._cursor, self._unmarked = own_id, False
+            if not _is_number(own_id):
+                self._ids.add(own_id)
+        elif chunks:
+            self._unmarked = True
+        self.events += bool(chunks) or (bool(event.data) and not _keeps_alive(event))
+        self._emit(chunks, out)
+
+    def _replays(self, event: SSEEvent, id: str | None, ending: bool) -> bool:
+        if id is None:
+            return not ending
+        cursor = self.cursor
+        if cursor is None or id in self._ids:
+            return True
+        if _is_number(id) and _is_number(cursor):
+            # The very next number is trusted even with the first event's data, since words repeat.
+            step = int(id) - int(cursor)
+            return step < 1 or (step > 1 and hash(event.data) == self._first)
+        return hash(event.data) == self._first
+
+    def _read(self, event: SSEEvent) -> list[Chunk]:
+        if event.data == "[DONE]":
+            return [Done()]
+        if self._map is None:
+            return self._read_by_default(event)
+        try:
+            mapped = self._map(event)
+            if isinstance(mapped, str):
+                mapped = Text(mapped)
+            chunks: list[Any] = [mapped] if isinstance(mapped, _CHUNKS) else list(mapped or ())  # type: ignore[arg-type]
+        except StreamError:
+            raise
+        except Exception as error:
+            raise SourceError(f"map raised {type(error).__name__}: {error}") from error
+        if not all(isinstance(chunk, _CHUNKS) for chunk in chunks):
+            raise SourceError("map must return a chunk, a list of chunks, a string or None")
+        self._mender = self._mender or Mender()
+        return chunks or ([Error.of(provider_error(event.data))] if event.event == "error" else [])
+
+    def _read_by_default(self, event: SSEEvent) -> list[Chunk]:
+        name = event.event
+        try:
+            value = (self._loads if "\\u" in event.data else msgspec.json.decode)(event.data)
+        except (ValueError, RecursionError):
+            if (
+                event.data.startswith('{"')
+                and '":' in event.data
+                and name != "error"
+                and self._must_parse(name)
+            ):
+                raise
+            value = None
+        if isinstance(value, dict):
+            kind = value.get("type")
+            kind = kind if isinstance(kind, str) and kind in KINDS and name != "error" else name
+            if kind in KINDS:
+                return read_typed(kind, value, self._names)
+            if value.get("error"):
+                return [Error.of(provider_error(value))]
+            text = None if _keeps_alive(event) else text_in(value)
+        elif name in ("error", "done"):
+            return [Done() if name == "done" else Error.of(provider_error(event.data))]
+        elif name in _TEXT_EVENTS:
+            # A token such as `42` or `true` is text, though it happens to be JSON too.
+            text = value if isinstance(value, str) else event.data
+        else:
+            text = None
+        return [Text(text)] if text else []
+
+    def _emit(self, chunks: list[Chunk], out: list[Chunk]) -> None:
+        for chunk in chunks:
+            if type(chunk) is Done:
+                return self._end(chunk, out)
+            if type(chunk) is Error:
+                return self._last(chunk, out)
+            if type(chunk) is Usage:
+                self._spent = chunk if self._spent is None else self._spent + chunk
+            elif not (isinstance(chunk, (Text, Reasoning)) and not chunk.delta):
+                out.append(chunk)
+        return None
+
+    def _last(self, end: Done | Error, out: list[Chunk]) -> None:
+        if self._spent is not None:
+            out.append(self._spent)
+        super()._last(end, out)
+
+    def _close(self, cut: bool, out: list[Chunk]) -> None:
+        if self._done_on_close and self.events and not (cut or self._rejoining):
+            self._end(Done(), out)
+
+    def _truncated(self) -> Truncated:
+        if self._done_on_close or self._head:
+            return super()._truncated()
+        return Truncated(
+            "the stream ended without [DONE] or a done event; if this server just hangs up, pass done_on_close=True"
+        )
+
+
+def _is_number(id: str) -> bool:
+    return id.isdecimal() and len(id) < 40
+
+
+def _keeps_alive(event: SSEEvent) -> bool:
+    if event.event in _KEEP_ALIVES:
+        return True
+    try:
+        value = loads(event.data)
+    except (ValueError, RecursionError):
+        return event.data in _KEEP_ALIVES
+    return not value or (
+        isinstance(value, dict) and (value.get("type") in _KEEP_ALIVES or text_in(value) == "")
+    )
