@@ -151,10 +151,9 @@ class Tool(Generic[P, R]):
 def _inner(function: Any) -> Any:
     while isinstance(function, partial):
         function = function.func
-    if isinstance(function, Tool):  # its options, approval among them, would be lost without a word
-        raise ConfigError(
-            f"{function.name} is a tool already; wrap its `.function`, and give the options again"
-        )
+    wrapped = inspect.unwrap(function, stop=lambda each: isinstance(each, Tool))
+    if isinstance(wrapped, Tool):  # its options, approval among them, would be lost without a word
+        raise ConfigError(f"{wrapped.name} is a tool already; apply `tool` last, outside any other wrapper")
     return function
 
 
