@@ -1,8 +1,8 @@
 """From a `Job` to the source that answers it."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
 
+from ..agents.agent import Model
 from ..errors import ConfigError
 from ..resumable import as_source
 from ..source import Factory, Source
@@ -17,12 +17,6 @@ _RUNNERS_SETTINGS = frozenset(
 SourceFactories = Mapping[str, Callable[[Job], Source | Factory]]
 
 
-class Model(Protocol):
-    """A `Client` or an `Agent`."""
-
-    def source(self, messages: Any, /, **params: Any) -> Source: ...
-
-
 def job_source(job: Job, llm: Model | None, sources: SourceFactories) -> Source:
     """Raises `ConfigError` for a job that cannot be run here."""
     if job.source is not None:
@@ -31,8 +25,13 @@ def job_source(job: Job, llm: Model | None, sources: SourceFactories) -> Source:
         return as_source(sources[job.source](job))
     if llm is None:
         raise ConfigError("there is no model here, so a job must name a registered source")
-    if chosen := _RUNNERS_SETTINGS.intersection(job.params):
+    check_job(job)
+    return llm.source(job.messages, **job.params)
+
+
+def check_job(job: Job) -> None:
+    """What can be refused without knowing who will run it."""
+    if job.source is None and (chosen := _RUNNERS_SETTINGS.intersection(job.params)):
         raise ConfigError(
             f"a job cannot set {', '.join(sorted(chosen))}: the model, key and endpoint are the worker's"
         )
-    return llm.source(job.messages, **job.params)

@@ -1,0 +1,75 @@
+"""Serve streams over HTTP: run here on a SQLite journal, or by the workers of a Redis."""
+
+import argparse
+import os
+import secrets
+import sys
+from contextlib import AsyncExitStack
+
+import anyio
+
+from ..errors import ConfigError
+from ..workers.service import Service
+from .options import add_model_arguments, add_policy_arguments, make_client, positive
+from .tools import add_tools_argument, with_tools
+
+_REDIS = ("redis://", "rediss://", "unix://")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--store",
+        default="streamkit.db",
+        metavar="PATH|URL",
+        help="a SQLite file, or the redis:// URL that workers use (default: streamkit.db)",
+    )
+    add("--port", type=int, default=8000, metavar="N", help="0 takes any free one (default: 8000)")
+    add("--host", default="127.0.0.1", help="the address to bind to (default: 127.0.0.1)")
+    add("--concurrency", type=positive(int), metavar="N", help="streams run at once (default: 256)")
+    add_tools_argument(parser)
+    add_model_arguments(parser, required=False)
+    add_policy_arguments(parser)
+    parser.epilog = "Requests need the bearer token in STREAMKIT_TOKEN; without it, one is made and printed."
+
+
+def main(args: argparse.Namespace) -> int:
+    anyio.run(_serve, args)
+    return 0
+
+
+async def _serve(args: argparse.Namespace) -> None:
+    from ..server import create_app
+    from ..server.listener import listen, serve
+
+    given = os.environ.get("STREAMKIT_TOKEN", "").strip()
+    token = given or secrets.token_urlsafe(32)
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(listen(args.host, args.port))  # first: a busy port starts no stream
+        app = create_app(await _open_service(args, stack), token=token)
+        host = f"[{args.host}]" if ":" in args.host else args.host
+        if not given:
+            print(f"Token: {token}", file=sys.stderr)
+        print(f"http://{host}:{listener.getsockname()[1]}", flush=True)
+        await serve(app, listener)
+
+
+async def _open_service(args: argparse.Namespace, stack: AsyncExitStack) -> Service:
+    if args.store.startswith(_REDIS):
+        if args.model or args.tools or args.concurrency:
+            raise ConfigError("with Redis, --model, --tools and --concurrency go to `streamkit worker`")
+        from ..workers import RedisService
+
+        return await stack.enter_async_context(RedisService(args.store))
+    if "://" in args.store:
+        raise ConfigError("--store takes the path of a SQLite file, or a redis:// URL")
+    if not args.model:
+        raise ConfigError("with SQLite this process runs the streams, so it needs --model, such as sim:flaky")
+    from ..journal import SQLiteJournal
+    from ..workers.local import LocalService
+
+    llm = make_client(args)
+    answerer = with_tools(llm, args)
+    await stack.enter_async_context(llm)
+    store = await stack.enter_async_context(SQLiteJournal(args.store))
+    return await stack.enter_async_context(LocalService(store, answerer, concurrency=args.concurrency or 256))
