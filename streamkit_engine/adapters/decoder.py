@@ -28,7 +28,6 @@ class Decoder:
 
     __slots__ = (
         "_body",
-        "_ended",
         "_head",
         "_max_event_bytes",
         "_max_reply_bytes",
@@ -38,6 +37,7 @@ class Decoder:
         "_sources",
         "_usage",
         "complete",
+        "ended",
         "events",
     )
 
@@ -57,9 +57,10 @@ class Decoder:
         """How many events have shown that the model is working. Keep-alives do not."""
         self.complete = False
         """The provider has said that it finished, and only a trailer may follow."""
+        self.ended = False
+        """The `Done` or `Error` has been given."""
         self._max_event_bytes = max_event_bytes
         self._max_reply_bytes = max_reply_bytes
-        self._ended = False
         self._mender: Mender | None = None
         self._usage: dict[str, Any] | None = None
         self._sources: dict[str, dict[str, Any]] = {}
@@ -74,7 +75,7 @@ class Decoder:
     @property
     def ended(self) -> bool:
         """It has given its `Done` or `Error`."""
-        return self._ended
+        return self.ended
 
     @property
     def cursor(self) -> str | None:
@@ -88,7 +89,7 @@ class Decoder:
     def feed(self, data: bytes) -> list[Chunk]:
         """Decode the next bytes of the body, split anywhere."""
         out: list[Chunk] = []
-        if self._ended:
+        if self.ended:
             return out
         try:
             self._room -= len(data)
@@ -102,7 +103,7 @@ class Decoder:
                 self._head = None if _STREAM_START.match(head) else head
             for payload, fields in self._parser.feed(data):
                 self._frame(payload, fields, out)
-                if self._ended:
+                if self.ended:
                     break
         except Exception as error:
             self._fail(error, out)
@@ -111,7 +112,7 @@ class Decoder:
     def feed_event(self, event: object) -> list[Chunk]:
         """Decode one event, given as a dict or as an SDK's object."""
         out: list[Chunk] = []
-        if self._ended:
+        if self.ended:
             return out
         self._head = None
         mender = self._mender = self._mender or Mender()
@@ -125,11 +126,11 @@ class Decoder:
     def finish(self) -> list[Chunk]:
         """The input has ended. Gives the last chunks, or nothing if the reply had already ended."""
         out: list[Chunk] = []
-        if self._ended:
+        if self.ended:
             return out
         try:
             cut = self._flush(out)
-            if not self._ended:
+            if not self.ended:
                 self._conclude(cut, out)
         except Exception as error:
             self._fail(error, out)
@@ -183,7 +184,7 @@ class Decoder:
             else:
                 self._value(value, out, kind)
 
-    def _loads(self, data: bytes | bytearray) -> Any:
+    def _loads(self, data: bytes | bytearray | str) -> Any:
         self._mender = self._mender or Mender()
         return loads(data)
 
@@ -231,9 +232,9 @@ class Decoder:
     def _conclude(self, cut: bool, out: list[Chunk]) -> None:
         if self._body:
             cut = not self._read_body(out) or cut
-        if not self._ended:
+        if not self.ended:
             self._close(cut, out)
-        if self._ended:
+        if self.ended:
             return
         if self._head is None or (self._body and (cut or self.events)):
             raise self._truncated()
@@ -252,7 +253,7 @@ class Decoder:
         except _MALFORMED:
             return False
         for value in body if isinstance(body, list) else [body]:
-            if isinstance(value, dict) and not self._ended:
+            if isinstance(value, dict) and not self.ended:
                 before = self.events
                 self._value(value, out)
                 if self.events == before and any(map(value.get, ("error", "message", "detail"))):
@@ -266,7 +267,7 @@ class Decoder:
         self.complete = True
 
     def _fail(self, error: Exception, out: list[Chunk]) -> None:
-        if self._ended:
+        if self.ended:
             return
         if not isinstance(error, StreamError):  # a loosely typed field held something unforeseen
             error = ProtocolError(f"an event cannot be read ({type(error).__name__}: {error})")
@@ -277,13 +278,13 @@ class Decoder:
         if self._usage:
             out.append(self._count(self._usage))
         out.append(end)
-        self._ended = True
+        self.ended = True
 
     def _mend(self, mender: Mender, out: list[Chunk]) -> list[Chunk]:
         try:
             return mender.mend(out)
         except RecursionError:
-            self._ended, self.complete = True, False
+            self.ended, self.complete = True, False
             return [Error.of(ProtocolError("an event is nested too deeply"))]
 
 

@@ -63,7 +63,7 @@ class _Item:
 
 def _caller_runs(item: dict[str, Any]) -> bool:
     if item.get("type") == "shell_call":
-        return (item.get("environment") or {}).get("type", "local") == "local"
+        return (item.get("environment") or {}).get("type") in (None, "local")
     return item.get("type") in _CLIENT_CALLS or item.get("execution") == "client"
 
 

@@ -1,5 +1,6 @@
 """Any server-sent event stream, read by a mapping of the user's or by a default one."""
 
+import re
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import AsyncExitStack
 from typing import Any, get_args
@@ -7,7 +8,7 @@ from typing import Any, get_args
 import msgspec
 
 from ..chunks import Chunk, Done, Error, Reasoning, Rewind, Text, Usage
-from ..errors import SourceError, StreamError, Truncated
+from ..errors import ProtocolError, SourceError, StreamError, Truncated
 from ..provider_errors import provider_error
 from .decoder import Decoder
 from .framing import MAX_EVENT_BYTES, STRAY, Fields, SSEParser
@@ -17,6 +18,7 @@ from .values import Mender, dumps, loads
 
 _KEEP_ALIVES = ("ping", "keepalive", "keep-alive", "heartbeat")
 _TEXT_EVENTS = ("message", "text")
+_OUR_JSON = re.compile(r'\{\s*"(type|delta|text|content)"\s*:')
 _CHUNKS = get_args(Chunk)
 
 
@@ -86,7 +88,7 @@ class SSEDecoder(Decoder):
 
     def _start_afresh(self) -> None:
         self._cursor: str | None = None
-        self._first: int | None = None  # the hash of the first event
+        self._first: tuple[str | None, int] | None = None  # the first event's id, and its data's hash
         self._ids: set[str] = set()  # those that are not numbers, which can be compared instead
         self._unmarked = False  # chunks have come since the cursor last moved
         self._names: dict[str, str] = {}
@@ -118,19 +120,22 @@ class SSEDecoder(Decoder):
 
     def _dispatch(self, event: SSEEvent, own_id: str | None, out: list[Chunk]) -> None:
         chunks = self._read(event)
-        ending = bool(chunks) and type(chunks[0]) in (Done, Error)
         if self._rejoining and (chunks or own_id):
-            self._rejoining = False
-            if self._replays(event, own_id, ending):
-                if own_id == self.cursor and own_id and self._first != hash(event.data):
-                    self._rejoining = True  # it repeats only the event at the cursor
-                    return
+            ending = bool(chunks) and type(chunks[0]) in (Done, Error)
+            if self._starts_over(event, own_id):
                 self._start_afresh()
                 self._spent = None
                 out.append(Rewind(""))
                 chunks = chunks if self._map else self._read(event)
-        if self._first is None and chunks:
-            self._first = hash(event.data)
+            elif not ending:
+                if own_id and self._seen(own_id):
+                    return
+                if not self._follows(event, own_id):
+                    # Guessing would either double the text or lose its start.
+                    raise ProtocolError("cannot tell whether the server went on from Last-Event-ID")
+            self._rejoining = False
+        if self._first is None and (chunks or own_id):
+            self._first = (own_id, hash(event.data))
         if own_id is not None and own_id != self._cursor:
             self._cursor, self._unmarked = own_id, False
             if not _is_number(own_id):
@@ -140,17 +145,20 @@ class SSEDecoder(Decoder):
         self.events += bool(chunks) or (bool(event.data) and not _keeps_alive(event))
         self._emit(chunks, out)
 
-    def _replays(self, event: SSEEvent, id: str | None, ending: bool) -> bool:
+    def _starts_over(self, event: SSEEvent, id: str | None) -> bool:
+        first_id, first_data = self._first or (None, None)
         if id is None:
-            return not ending
-        cursor = self.cursor
-        if cursor is None or id in self._ids:
-            return True
-        if _is_number(id) and _is_number(cursor):
-            # The very next number is trusted even with the first event's data, since words repeat.
-            step = int(id) - int(cursor)
-            return step < 1 or (step > 1 and hash(event.data) == self._first)
-        return hash(event.data) == self._first
+            return hash(event.data) == first_data
+        return id == first_id or (first_id is not None and _steps(first_id, id) < 0)
+
+    def _seen(self, id: str) -> bool:
+        return id == self._cursor or id in self._ids or _steps(self._cursor or "", id) < 0
+
+    def _follows(self, event: SSEEvent, id: str | None) -> bool:
+        if id is None or self.cursor is None:
+            return False
+        # The very next number is trusted even with the first event's data, since words repeat.
+        return _steps(self.cursor, id) == 1 or (self._first or (None, None))[1] != hash(event.data)
 
     def _read(self, event: SSEEvent) -> list[Chunk]:
         if event.data == "[DONE]":
@@ -176,12 +184,7 @@ class SSEDecoder(Decoder):
         try:
             value = (self._loads if "\\u" in event.data else msgspec.json.decode)(event.data)
         except (ValueError, RecursionError):
-            if (
-                event.data.startswith('{"')
-                and '":' in event.data
-                and name != "error"
-                and self._must_parse(name)
-            ):
+            if _OUR_JSON.match(event.data) and name in _TEXT_EVENTS:
                 raise
             value = None
         if isinstance(value, dict):
@@ -226,12 +229,18 @@ class SSEDecoder(Decoder):
         if self._done_on_close or self._head:
             return super()._truncated()
         return Truncated(
-            "the stream ended without [DONE] or a done event; if this server just hangs up, pass done_on_close=True"
+            "the stream ended without [DONE] or a done event; "
+            "if this server just hangs up, pass done_on_close=True"
         )
 
 
 def _is_number(id: str) -> bool:
     return id.isdecimal() and len(id) < 40
+
+
+def _steps(earlier: str, later: str) -> int:
+    """How far apart two ids are, or 0 unless both are numbers."""
+    return int(later) - int(earlier) if _is_number(earlier) and _is_number(later) else 0
 
 
 def _keeps_alive(event: SSEEvent) -> bool:
