@@ -1,7 +1,8 @@
 """What makes the streams of one endpoint act together: one line to wait in, and one view of its state."""
 
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
+from typing import Protocol
 
 import anyio
 
@@ -18,6 +19,18 @@ from .tickets import Ticket
 _OPENING_BURST = 32
 _RECOVERY_BURST = 4
 _DOUBLING = 0.1
+
+
+class SharedLimits(Protocol):
+    """The same limits, as several processes keep to them together."""
+
+    async def admit(self, tokens: int) -> None:
+        """Wait for the turn of a request that is expected to cost `tokens`."""
+
+    def correct(self, expected: int, actual: int) -> None: ...
+
+    def pause(self, until: float) -> None:
+        """This process has met the endpoint's limit. `until` is on anyio's clock."""
 
 
 class Limits:
@@ -46,8 +59,7 @@ class Limits:
         self._unanswered = 0
         self._burst = _OPENING_BURST
         self._burst_at = -math.inf
-        self.shared: Callable[[int], Awaitable[None]] | None = None
-        """Awaited with a request's expected tokens before it goes, to share limits between processes."""
+        self.shared: SharedLimits | None = None
 
     @property
     def down(self) -> bool:
@@ -82,7 +94,7 @@ class Limits:
             tokens = input_tokens + int(min(self._typical_output, max_tokens or math.inf))
             await self._wait_for_turn(tokens, hold)
             if self.shared:
-                await self.shared(tokens)
+                await self.shared.admit(tokens)
             return self._issue(stream, tokens)
 
     def _not_held(self) -> StreamError:
@@ -145,18 +157,25 @@ class Limits:
         """The request is over: finished, failed or cancelled."""
         now = anyio.current_time()
         if usage and usage.output_tokens and not error:
-            self._tokens.correct(ticket.tokens, usage.total_tokens)
+            self._correct(ticket, usage.total_tokens)
             self._typical_output += (usage.output_tokens - self._typical_output) / 4
         elif error and not ticket.answered:
-            self._tokens.correct(ticket.tokens, 0)
+            self._correct(ticket, 0)
         if error:
             limited = isinstance(error, RateLimited)
             if limited:
                 self._pace.refused(ticket, error.retry_after, now)
+                if self.shared and (self.throttled or self._pace.shut):  # the pauses for noise would add up
+                    self.shared.pause(self._pace.paused_until)
             self._health.failed(ticket, error, now, outage=not (limited or ticket.answered))
             if limited and self._pace.shut:
                 self._health.trip(now)
         self._mark_answered(ticket)
+
+    def _correct(self, ticket: Ticket, tokens: int) -> None:
+        self._tokens.correct(ticket.tokens, tokens)
+        if self.shared:
+            self.shared.correct(ticket.tokens, tokens)
 
     def _mark_answered(self, ticket: Ticket) -> None:
         if not ticket.answered:

@@ -22,12 +22,12 @@ class Quota:
 
     def spend(self, amount: float, now: float) -> None:
         """Spending is on credit, so a request above the whole budget passes, and costs one minute."""
-        self.free_at = max(self.free_at, now - self._CATCH_UP) + self._seconds(amount)
+        self.free_at = max(self.free_at, now - self._CATCH_UP) + self.seconds(amount)
 
     def correct(self, expected: float, actual: float) -> None:
-        self.free_at += self._seconds(actual) - self._seconds(expected)
+        self.free_at += self.seconds(actual) - self.seconds(expected)
 
-    def _seconds(self, amount: float) -> float:
+    def seconds(self, amount: float) -> float:
         return 60 * min(amount / self._per_minute, 1)
 
 
