@@ -135,6 +135,11 @@ class Stream:
         self._scheduler.remember(self, key, value)
 
     @property
+    def waiting(self) -> bool:
+        """It has given up its slot to wait for a `tell`."""
+        return self._run is not None and not self._run.has_slot
+
+    @property
     def approvals(self) -> list[Approval]:
         """Those that wait for `approve` or `deny`."""
         asked = () if self.status.finished else self.state.attachments
