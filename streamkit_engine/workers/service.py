@@ -1,12 +1,13 @@
 """Streams that are submitted by id and run elsewhere or later: what the HTTP app and `run` talk to."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any, Protocol
 
 import msgspec
 
 from ..errors import ConfigError
 from ..journal.store import Store
+from ..queue import Statistics, Stream
 from ..queue.journal import Entry
 
 
@@ -30,6 +31,14 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     retries: dict[str, int]
     output_tokens: int
     """Since it started, streams that are still running included."""
+    halted: str | None = None
+    """The error for which it has stopped taking streams, such as a bad key."""
+
+
+def output_tokens(statistics: Statistics, running: Iterable[Stream]) -> int:
+    """Most providers report usage only at the end, so a running stream's is an estimate."""
+    finished = statistics.usage.output_tokens + statistics.usage.unreported_tokens
+    return finished + sum(max(stream.usage.output_tokens, stream.state.text_tokens) for stream in running)
 
 
 class Service(Protocol):

@@ -1,0 +1,79 @@
+"""Take streams from Redis and run them, until SIGTERM or Ctrl-C hands them over."""
+
+import argparse
+import logging
+import os
+import pkgutil
+import signal
+import sys
+from contextlib import AsyncExitStack
+from typing import Any
+
+import anyio
+
+from ..errors import ConfigError
+from .options import add_model_arguments, add_policy_arguments, make_client, positive
+from .tools import add_tools_argument, with_tools
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, store = parser.add_argument, os.environ.get("STREAMKIT_STORE")
+    add("--store", metavar="URL", default=store, required=not store, help="redis://... (or $STREAMKIT_STORE)")
+    add("--concurrency", type=positive(int), default=64, metavar="N", help="streams at once (default: 64)")
+    add("--sources", metavar="MODULE:NAME", help="a dict of your own source factories, by name")
+    add(
+        "--lease",
+        type=positive(float),
+        metavar="S",
+        help="silence that loses a worker its streams (default: 3)",
+    )
+    add("--retention", type=positive(float), metavar="S", help="how long results are kept (default: 7 days)")
+    add_model_arguments(parser, required=False)
+    add_policy_arguments(parser)
+    add_tools_argument(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    if not args.model and (args.tools or not args.sources):
+        raise ConfigError("a worker needs --model" + (" for its --tools" if args.tools else ", or --sources"))
+    logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s")
+    logging.getLogger("streamkit").setLevel(logging.INFO if args.verbose else logging.WARNING)
+    logging.getLogger("docket").setLevel(
+        logging.CRITICAL
+    )  # an outage is one line of ours, not a page of these
+    anyio.run(_work, args)
+    return 0
+
+
+async def _work(args: argparse.Namespace) -> None:
+    from ..workers import Worker
+
+    options: dict[str, Any] = {
+        name: given for name in ("lease", "retention") if (given := getattr(args, name))
+    }
+    if args.sources:
+        options["sources"] = _load_sources(args.sources)
+    async with AsyncExitStack() as stack:
+        llm = with_tools(await stack.enter_async_context(make_client(args)), args) if args.model else None
+        async with Worker(args.store, llm, concurrency=args.concurrency, **options) as worker:
+            await _until_stopped(f"Worker {worker.name} is ready. Ctrl-C hands its streams over.")
+
+
+def _load_sources(spec: str) -> dict[str, Any]:
+    sys.path.insert(0, os.getcwd())
+    try:
+        sources = pkgutil.resolve_name(spec)
+    except Exception as error:
+        raise ConfigError(f"--sources cannot load {spec}: {type(error).__name__}: {error}") from None
+    if not (isinstance(sources, dict) and sources and all(map(callable, sources.values()))):
+        raise ConfigError(f"--sources: {spec} must be a dict from names to functions that take a Job")
+    return sources
+
+
+async def _until_stopped(greeting: str) -> None:
+    if sys.platform == "win32":  # whose event loop has no signal handlers; Ctrl-C cancels the task
+        print(greeting, file=sys.stderr, flush=True)
+        await anyio.sleep_forever()
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        print(greeting, file=sys.stderr, flush=True)
+        await anext(signals)
