@@ -73,11 +73,6 @@ class Decoder:
         self._body = bytearray()  # JSON outside any event
 
     @property
-    def ended(self) -> bool:
-        """It has given its `Done` or `Error`."""
-        return self.ended
-
-    @property
     def cursor(self) -> str | None:
         """Where a re-attach would go on, if the format has such a thing."""
         return None

@@ -10,7 +10,6 @@ from ..chunks import (
     Error,
     Reasoning,
     Text,
-    ToolCallDelta,
     ToolCallReady,
     ToolCallStart,
     ToolProgress,
@@ -18,7 +17,7 @@ from ..chunks import (
 )
 from ..provider_errors import provider_error
 from .ai_sdk import REASONS
-from .calls import error_text, new_call_id, parse_arguments
+from .calls import OpenCall, error_text, new_call_id, parse_arguments
 from .decoder import finished
 
 KINDS = frozenset(("tool-call", *(kind.__struct_config__.tag for kind in get_args(Chunk))))
@@ -30,14 +29,14 @@ def text_in(fields: dict[str, Any]) -> str | None:
     )
 
 
-def read_typed(kind: str, fields: dict[str, Any], names: dict[str, str]) -> list[Chunk]:
-    """The chunks for an event whose type is one of `KINDS`. `names` holds the calls begun so far."""
+def read_typed(kind: str, fields: dict[str, Any], calls: dict[str, OpenCall]) -> list[Chunk]:
+    """The chunks for an event whose type is one of `KINDS`. `calls` holds those begun so far."""
     if kind in ("text", "reasoning"):
         if (text := text_in(fields)) is None:
             raise ValueError(f"a {kind} event has no text")
         return [Text(text) if kind == "text" else Reasoning(text)]
     if kind.startswith("tool-") and kind != "tool-progress":
-        return _read_tool(kind, fields, names)
+        return _read_tool(kind, fields, calls)
     if kind == "error" and "kind" not in fields and "retryable" not in fields:
         return [Error.of(provider_error(fields))]
     if kind == "done" and "finishReason" in fields:
@@ -53,11 +52,9 @@ def read_typed(kind: str, fields: dict[str, Any], names: dict[str, str]) -> list
     return [chunk]
 
 
-def _read_tool(kind: str, fields: dict[str, Any], names: dict[str, str]) -> list[Chunk]:
+def _read_tool(kind: str, fields: dict[str, Any], calls: dict[str, OpenCall]) -> list[Chunk]:
     given = (fields.get(key) for key in ("callId", "toolCallId", "id"))
     id = next((str(id) for id in given if id not in (None, "")), None) or new_call_id()
-    if kind == "tool-call-delta":
-        return [ToolCallDelta(id, msgspec.convert(fields.get("argsDelta", fields.get("delta")), str))]
     if kind == "tool-result":
         result, error, milliseconds = fields.get("result"), fields.get("error"), fields.get("elapsedMs")
         elapsed = msgspec.convert(
@@ -67,17 +64,20 @@ def _read_tool(kind: str, fields: dict[str, Any], names: dict[str, str]) -> list
             return [ToolResult(id, result, error_text(error or result), elapsed)]
         return [ToolResult(id, result, None, elapsed)]
     chunks: list[Chunk] = []
-    name = str(fields.get("toolName") or fields.get("name") or names.get(id, ""))
-    begun = id in names
+    begun = id in calls
     if not begun:
-        names[id] = name
-        chunks.append(ToolCallStart(id, name, bool(fields.get("server"))))
-    if kind == "tool-call-ready" and "name" in fields and "args" in fields:
+        calls[id] = OpenCall(id, str(fields.get("toolName") or fields.get("name") or ""))
+        chunks.append(ToolCallStart(id, calls[id].name, bool(fields.get("server"))))
+    call, args = calls[id], fields.get("args")
+    if kind == "tool-call-delta":
+        call.add(fields.get("argsDelta", fields.get("delta", "")), chunks)
+    elif kind == "tool-call-ready" and "name" in fields and "args" in fields:
         chunks.append(msgspec.convert({**fields, "type": kind, "id": id}, ToolCallReady))
-    elif kind != "tool-call-start" and ("args" in fields or not begun or kind == "tool-call-ready"):
-        args = fields.get("args")
-        parsed = parse_arguments(args) if isinstance(args, str) else ({} if args is None else args, None)
-        chunks.append(ToolCallReady(id, name, *parsed))
+    elif kind != "tool-call-start" and args is not None:
+        parsed = parse_arguments(args) if isinstance(args, str) else (args, None)
+        chunks.append(ToolCallReady(id, call.name, *parsed))
+    elif kind == "tool-call-ready" or (kind == "tool-call" and not begun):
+        chunks.append(call.ready())
     if fields.get("status") == "running":
         chunks.append(ToolProgress(id))
     return chunks

@@ -10,6 +10,7 @@ import msgspec
 from ..chunks import Chunk, Done, Error, Reasoning, Rewind, Text, Usage
 from ..errors import ProtocolError, SourceError, StreamError, Truncated
 from ..provider_errors import provider_error
+from .calls import OpenCall
 from .decoder import Decoder
 from .framing import MAX_EVENT_BYTES, STRAY, Fields, SSEParser
 from .gateway import KINDS, read_typed, text_in
@@ -67,12 +68,12 @@ class SSEDecoder(Decoder):
     """
 
     __slots__ = (
+        "_calls",
         "_cursor",
         "_done_on_close",
         "_first",
         "_ids",
         "_map",
-        "_names",
         "_rejoining",
         "_spent",
         "_unmarked",
@@ -91,7 +92,7 @@ class SSEDecoder(Decoder):
         self._first: tuple[str | None, int] | None = None  # the first event's id, and its data's hash
         self._ids: set[str] = set()  # those that are not numbers, which can be compared instead
         self._unmarked = False  # chunks have come since the cursor last moved
-        self._names: dict[str, str] = {}
+        self._calls: dict[str, OpenCall] = {}
         self._sources.clear()
 
     @property
@@ -191,7 +192,7 @@ class SSEDecoder(Decoder):
             kind = value.get("type")
             kind = kind if isinstance(kind, str) and kind in KINDS and name != "error" else name
             if kind in KINDS:
-                return read_typed(kind, value, self._names)
+                return read_typed(kind, value, self._calls)
             if value.get("error"):
                 return [Error.of(provider_error(value))]
             text = None if _keeps_alive(event) else text_in(value)
