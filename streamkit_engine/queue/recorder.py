@@ -22,12 +22,15 @@ class Recorder:
         self._claims: list[tuple[Claim, list[Entry | None]]] = []
         self._memos: dict[Stream, dict[str, Any]] = {}
         self._endings: dict[Stream, tuple[Status, Callable[[], None]]] = {}
+        self._leaving: dict[str, int] = {}  # by id, the write that holds the last of a run that was stopped
         self._writes_begun = 0
         self._writes_done = 0
         self._written = Signal()
 
     async def claim(self, claim: Claim) -> Entry | None:
         """Whoever gets the journal next asks for all who are waiting."""
+        while claim.id in self._leaving:  # or the old run's text would land in the new one
+            await self._written.wait()
         answer: list[Entry | None] = []
         self._claims.append((claim, answer))
         with anyio.CancelScope(shield=True):  # others depend on this call
@@ -43,6 +46,12 @@ class Recorder:
     def listen(self, stream: Stream, chunks: list[Chunk]) -> None:
         if stream._recorded and not stream._ending:
             self.tick.add(stream, chunks)
+
+    def leave(self, stream: Stream) -> None:
+        """Take no more of the stream's changes. Those that were taken are still written."""
+        stream._recorded = False
+        if (last := self._writes_begun + self.tick.holds(stream)) > self._writes_done:
+            self._leaving[stream.id] = max(last, self._leaving.get(stream.id, 0))
 
     def remember(self, stream: Stream, key: str, value: Any) -> None:
         self._memos.setdefault(stream, {})[key] = value
@@ -85,6 +94,7 @@ class Recorder:
         for _, report in endings.values():
             report()
         self._writes_done += 1
+        self._leaving = {id: last for id, last in self._leaving.items() if last > self._writes_done}
         self._written.notify()
 
 

@@ -68,7 +68,7 @@ class Run(Sink):
             self._scheduler.remember(self._stream, key, value)
 
     async def persist(self) -> None:
-        if self._scheduler.recorder:
+        if self._scheduler.recorder and not self.stopped:  # or it would mark a stored ending as pending
             await self._scheduler.recorder.persist(self._stream)
         if self.stopped:  # perhaps by the journal itself: the caller must not go on to act
             await anyio.sleep_forever()

@@ -166,8 +166,8 @@ class Scheduler:
 
     def hand_over(self, stream: Stream) -> None:
         """Abort here, but leave the stream unfinished in the journal."""
-        if not stream._ending:
-            stream._recorded = False
+        if self.recorder and not stream._ending:
+            self.recorder.leave(stream)
         self.abort(stream)
 
     def _lose(self, stream: Stream) -> None:
@@ -223,7 +223,8 @@ class Scheduler:
         self._stop(stream)
         stream._memo = {}
         stream._again = stream._restarted = True
-        stream._recorded = False
+        if self.recorder:
+            self.recorder.leave(stream)
         stream.error, stream.attempts, stream.timings = None, 0, Timings(self.clock())
         self.set_status(stream, Status.PENDING, Rewind(""))
         self._restart_if_asked(stream)

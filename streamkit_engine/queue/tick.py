@@ -35,6 +35,9 @@ class Tick(Generic[Key]):
             self._wake.notify()
         self._changes[key] = chunks[:]
 
+    def holds(self, key: Key) -> bool:
+        return key in self._changes
+
     def hurry(self) -> None:
         """Deliver now, unless the last delivery was less than a tick ago."""
         self._hurried = True
