@@ -4,6 +4,7 @@
 --   log:EPOCH:ID   list of items, each "CURSOR ENTRY" with the entry's id left empty
 --   index:STATUS   ids in order of arrival; also index:all
 --   expiry         finished ids, by when they go
+--   labels         hash from a label to its id; label-of is the other way round
 --   finished       the latest ids to finish, in order
 --
 -- The log's name is the fence. Whoever takes a stream renames its log, and a writer can only add to a
@@ -59,6 +60,11 @@ local function prune(most)
   for _, id in ipairs(ids) do
     unlist(id)
     call('DEL', stream(id))
+    local label = call('HGET', key('label-of'), id)
+    if label then
+      call('HDEL', key('labels'), label)
+      call('HDEL', key('label-of'), id)
+    end
   end
   return #ids == most
 end
@@ -264,6 +270,15 @@ function ops.list(status, after, limit)
   local ids = call('ZRANGEBYSCORE', key('index:' .. status), '(' .. (from or -1), '+inf', 'LIMIT', 0, limit)
   return each(ids, function(id) return {id, field(id, 'status') or 'pending', field(id, 'attempts') or 0} end)
 end
+
+function ops.label(name, id)
+  local before = call('HGET', key('labels'), name)
+  if before then call('HDEL', key('label-of'), before) end
+  call('HSET', key('labels'), name, id)
+  call('HSET', key('label-of'), id, name)
+end
+
+function ops.labelled(name) return call('HGET', key('labels'), name) end
 
 function ops.counts()
   if prune(1000) then return false end

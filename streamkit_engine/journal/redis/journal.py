@@ -176,6 +176,12 @@ class RedisJournal(anyio.AsyncContextManagerMixin):
         found = await self._for_each("read", [(id, min(max(after, 0), 2**53)) for id, after in wanted])
         return [following(*pair, *each) if each else None for pair, each in zip(wanted, found, strict=True)]
 
+    async def label(self, name: str, id: str) -> None:
+        await self.link.call(_SCRIPT, "label", name, id)
+
+    async def labelled(self, name: str) -> str | None:
+        return await self.link.call(_SCRIPT, "labelled", name) or None
+
     async def counts(self) -> dict[Status, int]:
         return {Status(status): count for status, count in await self._after_pruning("counts")}
 
