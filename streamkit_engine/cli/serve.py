@@ -9,7 +9,8 @@ from contextlib import AsyncExitStack
 import anyio
 
 from ..errors import ConfigError
-from ..workers.service import Service
+from ..journal import SQLiteJournal
+from ..workers import LocalService, Service
 from .options import add_model_arguments, add_policy_arguments, make_client, positive
 from .tools import add_tools_argument, with_tools
 
@@ -65,9 +66,6 @@ async def _open_service(args: argparse.Namespace, stack: AsyncExitStack) -> Serv
         raise ConfigError("--store takes the path of a SQLite file, or a redis:// URL")
     if not args.model:
         raise ConfigError("with SQLite this process runs the streams, so it needs --model, such as sim:flaky")
-    from ..journal import SQLiteJournal
-    from ..workers.local import LocalService
-
     llm = make_client(args)
     answerer = with_tools(llm, args)
     await stack.enter_async_context(llm)

@@ -11,7 +11,7 @@ Usage adds up and no rewind takes it back, so it is sent only once, as a total.
 
 import re
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from zlib import crc32
 
 from msgspec.structs import replace
@@ -37,7 +37,7 @@ def event_stream(service: Service, record: Record, last_id: str, keep_alive: flo
         raise HTTPException(400, "Last-Event-ID is not the id of one of this server's events")
     if last_id == "end" and record.entry.status.finished:
         return Response(status_code=204, headers=PRIVATE)  # which tells EventSource to stop
-    return EventStream(_events(service, record, last_id), keep_alive)
+    return EventStream(_opened(_events(service, record, last_id), resumed=bool(last_id)), keep_alive)
 
 
 def ending(record: Record | None) -> Done | Error:
@@ -52,8 +52,17 @@ def ending(record: Record | None) -> Done | Error:
     return replace(state.error or Error("the stream failed"), retryable=False, retry_after=None)
 
 
+async def _opened(pieces: AsyncGenerator[bytes, None], *, resumed: bool) -> AsyncGenerator[bytes, None]:
+    async with aclosing(pieces):
+        yield b"retry: 1000\n\n"
+        async for piece in pieces:
+            # A client that gets the stream's first event again, as when a word repeats, may take it for
+            # a replay from the start. `SSEClient` does. A space after the JSON tells the two apart.
+            yield piece.replace(b"\n\n", b" \n\n", 1) if resumed else piece
+            resumed = False
+
+
 async def _events(service: Service, record: Record, last_id: str) -> AsyncGenerator[bytes, None]:
-    yield b"retry: 1000\n\n"
     id = record.entry.id
     # With the store out of reach the body ends early, and the reader comes back.
     with suppress(JournalError):

@@ -77,6 +77,11 @@ class MonitorRoutes(Routes):
                 [({"worker": each.name}, each.concurrency) for each in workers if each.concurrency],
             ),
             _family(
+                "worker_halted",
+                "1 if a worker has stopped taking streams, as for a bad key.",
+                [({"worker": each.name}, int(bool(each.halted))) for each in workers],
+            ),
+            _family(
                 "output_tokens_total",
                 "Tokens received since a worker started.",
                 [({"worker": each.name}, each.output_tokens) for each in workers],

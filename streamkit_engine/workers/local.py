@@ -18,7 +18,7 @@ from ..queue import StreamQueue
 from ..queue.journal import Claim, Entry
 from ..status import Status
 from ..tasks import Signal
-from .service import IdConflict, Job, WorkerInfo
+from .service import IdConflict, Job, WorkerInfo, output_tokens
 from .sources import SourceFactories, job_source
 
 _PAGE = 1000
@@ -125,10 +125,7 @@ class LocalService(anyio.AsyncContextManagerMixin):
     async def workers(self) -> Sequence[WorkerInfo]:
         queue, statistics = self._queue, self._queue.statistics()
         running = [stream for stream in queue.streams if stream.status is not Status.PENDING]
-        tokens = statistics.usage.output_tokens + statistics.usage.unreported_tokens
-        # Most providers report usage only at the end, so a running stream's is an estimate.
-        tokens += sum(max(stream.usage.output_tokens, stream.state.text_tokens) for stream in running)
-        self._tokens = max(self._tokens, tokens)  # a counter must never go down
+        self._tokens = max(self._tokens, output_tokens(statistics, running))  # a counter never goes down
         return [WorkerInfo("local", len(running), queue.concurrency, statistics.retries, self._tokens)]
 
 

@@ -91,9 +91,11 @@ function drawOverview({ counts, workers }) {
     ...STATUSES.map((name) => element("div", `card status ${name}`, name, element("b", "", number(counts[name])))),
   );
   $("workers").replaceChildren(
-    ...workers.map(({ name, running, concurrency, output_tokens, retries }) =>
+    ...workers.map(({ name, running, concurrency, output_tokens, retries, halted }) =>
       row(
-        name,
+        Object.assign(element("span", halted ? "error" : "", halted ? `Halted: ${halted}` : name), {
+          title: halted ? `${name}: ${halted}` : name,
+        }),
         concurrency ? `${number(running)} / ${number(concurrency)}` : number(running),
         number(output_tokens),
         number(sum(Object.values(retries))),

@@ -1,0 +1,166 @@
+import anyio
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from streamkit_engine import Approval, Done, Error, Text, ToolCallReady, Usage
+from streamkit_engine.errors import JournalError
+from streamkit_engine.workers import Job, RedisService
+from tests.server.stage import until
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_a_submitted_stream_gives_the_row_of_run(site, puppets):
+    await site.submit("a")
+    await puppets["a"].say(Text("Hi"), Usage(3, 1), Done(model="some:model"))
+    assert await site.row("a", "done") == {
+        "id": "a",
+        "status": "done",
+        "text": "Hi",
+        "reasoning": "",
+        "tool_calls": [],
+        "finish_reason": "stop",
+        "usage": {"input_tokens": 3, "output_tokens": 1},
+        "attempts": 1,
+        "error": None,
+        "model": "some:model",
+    }
+
+
+async def test_submit_is_idempotent_by_id(site):
+    statuses = []
+
+    async def post(prompt):
+        statuses.append((await site.post("/v1/streams", json={"id": "a", "prompt": prompt})).status_code)
+
+    async with anyio.create_task_group() as group:
+        for _ in range(5):
+            group.start_soon(post, "same")
+    await post("other")
+    assert sorted(statuses) == [200, 200, 200, 200, 201, 409]
+    made = [(await site.post("/v1/streams", json={"prompt": str(n)})).json()["id"] for n in range(2)]
+    assert made[0] != made[1]
+
+
+async def test_bad_bodies_are_refused_with_their_cause(site):
+    for body, cause in [
+        (b"", "truncated"),
+        (b"[]", "Expected `object`"),
+        (b'{"prompt": "\xff"}', "utf-8"),
+        (b'{"id": "a"}', "prompt or messages"),
+        (b'{"prompt": "  "}', "not empty"),
+        (b'{"prompt": "x", "messages": []}', "not both"),
+        (b'{"messages": [{"content": "x"}]}', "message 1 has no role"),
+        (b'{"prompt": "x", "model": "other"}', "unknown field `model`"),
+        (b'{"prompt": "x", "params": {"api_base": "http://127.0.0.1:1"}}', "cannot set api_base"),
+        (b'{"prompt": "x", "params": {"a": %b}}' % (b"[" * 20_000 + b"]" * 20_000), "recursion"),
+        (b'{"prompt": "x", "params": {"a": %b}}' % (b"[" * 500 + b"]" * 500), "nested"),
+        *[(b'{"prompt": "x", "id": "%b"}' % id, "an id is") for id in (b"", b"..", b"a/b", b"a\\n", b"a~1")],
+        (b'{"prompt": "x", "id": "%b"}' % (b"a" * 129), "an id is"),
+    ]:
+        response = await site.post("/v1/streams", content=body)
+        assert response.status_code == 400, body[:80]
+        assert cause in response.json()["error"]["message"]
+    assert (await site.get("/v1/streams")).json() == {"streams": [], "next": None}
+    assert (await site.get(f"/v1/streams/{'a' * 513}")).status_code == 400
+
+
+async def test_bodies_are_limited_whether_or_not_they_say_their_size(site):
+    async def pieces():
+        for _ in range(11):
+            yield b" " * 10_000
+
+    for content in (b" " * 100_001, pieces()):
+        assert (await site.post("/v1/streams", content=content)).status_code == 413
+
+
+async def test_abort_keeps_the_text_and_stops_the_source(site, puppets):
+    await site.submit("a")
+    await puppets["a"].say(Text("Half"))
+    assert (await site.delete("/v1/streams/a")).json() == {"id": "a", "aborted": True}
+    assert (await site.row("a", "aborted"))["text"] == "Half"
+    await until(lambda: puppets["a"].sink.stopped)
+    assert (await site.delete("/v1/streams/a")).json() == {"id": "a", "aborted": False}
+
+
+async def test_an_unknown_stream_is_a_404(site):
+    for method, path in [("GET", ""), ("DELETE", ""), ("GET", "/events"), ("GET", "/approvals")]:
+        assert (await site.request(method, f"/v1/streams/none{path}")).status_code == 404
+
+
+async def test_an_approval_is_answered_once_and_only_after_it_is_asked(site, puppets):
+    async def answer(approved):
+        return (await site.post("/v1/streams/a/approvals/p", json={"approved": approved})).status_code
+
+    await site.submit("a")
+    assert await answer(True) == 404
+    await puppets["a"].say(ToolCallReady("c", "pay", {"sum": 5}), Approval("p", "Pay?", "c"))
+    call = {"id": "c", "name": "pay", "args": {"sum": 5}}
+    asked = await site.get("/v1/streams/a/approvals")
+    assert asked.json() == {"approvals": [{"id": "p", "title": "Pay?", "call": call}]}
+    assert [await answer("yes"), await answer(False), await answer(True)] == [400, 204, 409]
+    assert (await until(lambda: puppets["a"].sink.memo.get("approval:p")))["approved"] is False
+    assert (await site.get("/v1/streams/a/approvals")).json() == {"approvals": []}
+
+
+async def test_listing_pages_and_filters(site, puppets):
+    for id in "abcde":
+        await site.submit(id)
+    await puppets["c"].say(Error("no", retryable=False))
+    await site.row("c", "error")
+    pages, query = [], {"limit": 2}
+    while query.get("after", "") is not None:
+        page = (await site.get("/v1/streams", params=query)).json()
+        pages.append("".join(each["id"] for each in page["streams"]))
+        query["after"] = page["next"]
+    assert pages == ["ab", "cd", "e"]
+    failed = (await site.get("/v1/streams?status=error")).json()["streams"]
+    assert failed == [{"id": "c", "status": "error", "attempts": 1}]
+    for query in ("limit=0", "limit=1001", "limit=x", "status=lost", "state=done"):
+        assert (await site.get(f"/v1/streams?{query}")).status_code == 400
+
+
+async def test_prometheus_reads_the_metrics(site, puppets):
+    await site.submit("a")
+    await puppets["a"].say(Text("Hi"), Usage(3, 7))
+    puppets["a"].sink.retrying(Error("cut", "ConnectionLost").exception())
+    await puppets["a"].say(Text("!"), Done())
+
+    async def counted():
+        families = text_string_to_metric_families((await site.get("/metrics")).text)
+        found = {(s.name, s.labels.get("status")): s.value for family in families for s in family.samples}
+        return found.items() >= {
+            (("streamkit_streams", "done"), 1),
+            (("streamkit_streams", "error"), 0),
+            (("streamkit_workers", None), 1),
+            (("streamkit_output_tokens_total", None), 7),
+            (("streamkit_retries_total", None), 1),
+        }
+
+    assert await until(counted)
+
+
+async def test_health_follows_the_store_and_does_not_quote_it(site, service, monkeypatch):
+    async def broken(**options):
+        raise JournalError("/private/path")
+
+    assert (await site.get("/health")).json() == {"status": "ok"}
+    monkeypatch.setattr(service.store, "list", broken)
+    response = await site.get("/health")
+    assert response.status_code == 503
+    assert "private" not in response.text
+
+
+async def test_a_label_moves_and_goes_with_its_stream(redis_url):
+    async with RedisService(redis_url, retention=0.01) as service:
+        for id in ("old", "new"):
+            await service.submit(id, Job([{"role": "user", "content": id}]))
+            await service.store.label("chat", id)
+        for id, left in [("old", "new"), ("new", None)]:
+            await service.abort(id)
+
+            async def expired(id=id):
+                return id not in [each.id for each in await service.store.list()]
+
+            await until(expired)
+            assert await service.store.labelled("chat") == left
