@@ -220,7 +220,7 @@ class Decoder:
                     return True
             try:
                 self._frame(data, fields, out)
-            except ProtocolError:
+            except (ProtocolError, *_MALFORMED):
                 return True
         return False
 

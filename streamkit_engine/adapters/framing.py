@@ -47,21 +47,22 @@ class SSEParser:
                     self._fields.pop(b"event", None)
                 continue
             name, _, value = line.partition(b": ")
-            if name != b"data" and name != b"event":
-                name, _, value = line.partition(b":")
-                value = value.removeprefix(b" ")
-            if name == b"data":
-                if data is None:
-                    data = value
-                else:
-                    self._more_data += b"\n" + value
-                    self._check(len(data) + len(self._more_data))
-            elif name == b"event" or (name == b"id" and 0 not in value) or name == b"retry":
-                if self._fields is None:
-                    self._fields = {}
-                self._fields[name] = value
-            elif name:
-                frames.append((line, STRAY))
+            if name != b"data":
+                if name != b"event":
+                    name, _, value = line.partition(b":")
+                    value = value.removeprefix(b" ")
+                if name != b"data":
+                    if name == b"event" or (name == b"id" and 0 not in value) or name == b"retry":
+                        self._fields = self._fields or {}
+                        self._fields[name] = value
+                    elif name:
+                        frames.append((line, STRAY))
+                    continue
+            if data is None:
+                data = value
+            else:
+                self._more_data += b"\n" + value
+                self._check(len(data) + len(self._more_data))
         self._data = data
         return frames
 

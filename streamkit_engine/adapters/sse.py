@@ -1,5 +1,6 @@
 """Any server-sent event stream, read by a mapping of the user's or by a default one."""
 
+import json
 import re
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import AsyncExitStack
@@ -15,7 +16,7 @@ from .decoder import Decoder
 from .framing import MAX_EVENT_BYTES, STRAY, Fields, SSEParser
 from .gateway import KINDS, read_typed, text_in
 from .reading import as_bytes, open_pieces
-from .values import Mender, dumps, loads
+from .values import Mender, loads
 
 _KEEP_ALIVES = ("ping", "keepalive", "keep-alive", "heartbeat")
 _TEXT_EVENTS = ("message", "text")
@@ -117,7 +118,7 @@ class SSEDecoder(Decoder):
             if self._map is None and not self.events and (text := text_in(value)):
                 self._emit([Text(text), Done()], out)
             return
-        self._dispatch(SSEEvent("message", dumps(value)), None, out)
+        self._dispatch(SSEEvent("message", json.dumps(value)), None, out)
 
     def _dispatch(self, event: SSEEvent, own_id: str | None, out: list[Chunk]) -> None:
         chunks = self._read(event)

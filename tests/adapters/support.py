@@ -3,6 +3,7 @@ import re
 
 import msgspec
 
+from streamkit_engine import adapters
 from streamkit_engine.chunks import Chunk, Done, Error, Reasoning, Text, Usage
 from streamkit_engine.state import StreamState
 
@@ -49,3 +50,28 @@ def comparable(chunks):
 
 def run(decoder, *events):
     return fold(decode(decoder, [sse(*events)]))
+
+
+def chat(reason=None, **delta):
+    return {"choices": [{"index": 0, "delta": delta, "finish_reason": reason}]}
+
+
+def gemini(text, reason=None):
+    return {"candidates": [{"content": {"parts": [{"text": text}]}, "finishReason": reason}]}
+
+
+# For each decoder: the event for a delta of text, and the events that end a reply.
+FORMATS = {
+    adapters.OpenAIDecoder: (lambda text: chat(content=text), [chat("stop")]),
+    adapters.OpenAIResponsesDecoder: (
+        lambda text: {"type": "response.output_text.delta", "delta": text},
+        [{"type": "response.completed"}],
+    ),
+    adapters.AnthropicDecoder: (
+        lambda text: {"type": "content_block_delta", "delta": {"type": "text_delta", "text": text}},
+        [{"type": "message_delta", "delta": {"stop_reason": "end_turn"}}, {"type": "message_stop"}],
+    ),
+    adapters.GeminiDecoder: (gemini, [gemini("", "STOP")]),
+    adapters.AISDKDecoder: (lambda text: {"type": "text-delta", "delta": text}, [{"type": "finish"}]),
+    adapters.SSEDecoder: (lambda text: {"text": text}, [{"type": "done"}]),
+}

@@ -1,0 +1,131 @@
+import copy
+import json
+
+import pytest
+
+from streamkit_engine import adapters
+from streamkit_engine.adapters import (
+    parse_ai_sdk_message,
+    parse_anthropic_message,
+    parse_openai_message,
+    to_anthropic,
+    to_gemini,
+    to_openai,
+    to_openai_responses,
+    tool_result,
+)
+from streamkit_engine.chunks import ToolResult
+from streamkit_engine.errors import ConfigError
+from streamkit_engine.messages import Message, ToolCall
+from tests.adapters.support import run
+from tests.conftest import CAPTURES
+
+WRITERS = [to_openai, to_openai_responses, to_anthropic, to_gemini]
+CALLS = [{"id": id, "type": "function", "function": {"name": "f", "arguments": '{"x":1}'}} for id in "ab"]
+CHAT = [
+    {"role": "system", "content": "Be brief"},
+    {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}]},
+    {"role": "assistant", "content": None, "tool_calls": CALLS},
+    {"role": "tool", "tool_call_id": "a", "content": "1"},
+    {"role": "tool", "tool_call_id": "b", "content": "2"},
+]
+
+
+def test_chat_to_anthropic():
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
+    assert to_anthropic(CHAT) == {
+        "system": "Be brief",
+        "messages": [
+            {"role": "user", "content": [image]},
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": id, "name": "f", "input": {"x": 1}} for id in "ab"],
+            },
+            {
+                "role": "user",
+                "content": [
+                    {"type": "tool_result", "tool_use_id": id, "content": text} for id, text in ("a1", "b2")
+                ],
+            },
+        ],
+    }
+
+
+def test_chat_to_gemini():
+    written = to_gemini(CHAT)
+    image, calls, results = written["contents"]
+    assert written["systemInstruction"] == {"parts": [{"text": "Be brief"}]}
+    assert image["parts"] == [{"inlineData": {"mimeType": "image/png", "data": "AA=="}}]
+    assert (calls["role"], calls["parts"][1]) == (
+        "model",
+        {"functionCall": {"id": "b", "name": "f", "args": {"x": 1}}},
+    )
+    assert results["parts"][1] == {"functionResponse": {"id": "b", "name": "f", "response": {"output": "2"}}}
+
+
+def test_chat_to_responses():
+    items = to_openai_responses(CHAT)["input"]
+    assert items[1]["content"][0]["type"] == "input_image"
+    assert items[3] == {"type": "function_call", "call_id": "b", "name": "f", "arguments": '{"x":1}'}
+    assert items[5] == {"type": "function_call_output", "call_id": "b", "output": "2"}
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_own_shapes_pass_through_and_parsing_loses_nothing(write):
+    given = copy.deepcopy(CHAT)
+    *_, turns = write(given).values()
+    assert given == CHAT
+    assert list(write(turns).values()) == [turns]
+    assert write([turn for message in CHAT for turn in parse_openai_message(message)]) == write(CHAT)
+
+
+@pytest.mark.parametrize("write", WRITERS)
+@pytest.mark.parametrize("message", ["hello", {"content": "no role"}, Message("tool")])
+def test_what_cannot_be_converted_is_named(write, message):
+    with pytest.raises(ConfigError, match="message 2"):
+        write([CHAT[0], message])
+
+
+@pytest.mark.skipif(not CAPTURES.exists(), reason=f"{CAPTURES} is absent")
+@pytest.mark.parametrize(
+    ("name", "decoder", "write", "field"),
+    [
+        ("anthropic/thinking-signature", adapters.AnthropicDecoder, to_anthropic, "signature"),
+        ("anthropic/redacted-thinking", adapters.AnthropicDecoder, to_anthropic, "data"),
+        ("gemini/partial-args-parallel", adapters.GeminiDecoder, to_gemini, "thoughtSignature"),
+        ("openai-chat/openrouter-reasoning-signature", adapters.OpenAIDecoder, to_openai, "signature"),
+        (
+            "openai-responses/xai-reasoning-function-call",
+            adapters.OpenAIResponsesDecoder,
+            to_openai_responses,
+            "encrypted_content",
+        ),
+    ],
+)
+def test_signatures_go_back_to_their_own_provider_only(name, decoder, write, field):
+    body = (CAPTURES / f"{name}.sse").read_text(encoding="utf-8")
+    signature = next(filter(None, (rest.split('"')[1] for rest in body.split(f'"{field}":')[1:])))
+    message = run(decoder(), body.encode()).message()
+    assert [each for each in WRITERS if signature in json.dumps(each([message]))] == [write]
+
+
+def test_anthropic_results_and_errors():
+    results = [tool_result("a", "1"), tool_result(ToolCall("b", "f"), error=ValueError("no"))]
+    [turn] = to_anthropic([Message("tool", tool_results=results)])["messages"]
+    assert parse_anthropic_message(turn) == [
+        Message("tool", tool_results=[ToolResult("a", "1"), ToolResult("b", error="no")])
+    ]
+
+
+def test_ai_sdk_messages_of_each_version():
+    old = {"state": "result", "toolCallId": "a", "toolName": "f", "args": {"x": 1}, "result": 2}
+    new = {"type": "tool-f", "state": "output-available", "toolCallId": "a", "input": {"x": 1}, "output": 2}
+    answer = [{"type": "step-start"}, {"type": "text", "text": "Two"}]
+    for fields in (
+        {"parts": [new, *answer]},
+        {"parts": [{"type": "tool-invocation", "toolInvocation": old}, *answer]},
+        {"content": "Two", "toolInvocations": [old]},
+    ):
+        asks, results, says = parse_ai_sdk_message({"role": "assistant", **fields})
+        assert [(call.name, call.args) for call in asks.tool_calls] == [("f", {"x": 1})]
+        assert (results.tool_results, says.text) == ([ToolResult("a", 2)], "Two")
