@@ -1,6 +1,7 @@
 """Keep a journal up to date: one write a tick for all streams."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import anyio
@@ -23,6 +24,7 @@ class Recorder:
         self._memos: dict[Stream, dict[str, Any]] = {}
         self._endings: dict[Stream, tuple[Status, Callable[[], None]]] = {}
         self._leaving: dict[str, int] = {}  # by id, the write that holds the last of a run that was stopped
+        self._failed = False
         self._writes_begun = 0
         self._writes_done = 0
         self._written = Signal()
@@ -38,10 +40,23 @@ class Recorder:
             async with self._one_call:
                 if not answer:
                     claims, self._claims = self._claims, []
-                    found = await self._journal.claim([claim for claim, _ in claims])
-                    for (_, waiting), entry in zip(claims, found, strict=True):
-                        waiting.append(entry)
-        return answer[0] if answer else None
+                    with self._first_failure_only():
+                        found = await self._journal.claim([claim for claim, _ in claims])
+                        for (_, waiting), entry in zip(claims, found, strict=True):
+                            waiting.append(entry)
+        if not answer:  # the journal has failed, which ends the queue: this stream must not start
+            await anyio.sleep_forever()
+        return answer[0]
+
+    @contextmanager
+    def _first_failure_only(self) -> Iterator[None]:
+        """A full disk fails claims and writes alike, but should leave the block as one error."""
+        try:
+            yield
+        except Exception:
+            if not self._failed:
+                self._failed = True
+                raise
 
     def listen(self, stream: Stream, chunks: list[Chunk]) -> None:
         if stream._recorded and not stream._ending:
@@ -71,6 +86,8 @@ class Recorder:
             await self._written.wait()
 
     async def _write(self, changes: dict[Stream, list[Chunk]]) -> None:
+        if self._writes_done < self._writes_begun:  # one has failed, and what follows it would leave a gap
+            return
         self._writes_begun += 1
         memos, self._memos = self._memos, {}
         endings, self._endings = self._endings, {}
@@ -85,8 +102,12 @@ class Recorder:
             )
             for stream, chunks in changes.items()
         ]
+        lost = None
         async with self._one_call:
-            lost = set(await self._journal.write(entries))
+            with self._first_failure_only():
+                lost = set(await self._journal.write(entries))
+        if lost is None:
+            return
         for stream in changes if lost else ():
             if stream.id in lost:
                 endings.pop(stream, None)
