@@ -281,6 +281,10 @@ class SQLiteJournal(anyio.AsyncContextManagerMixin):
     async def counts(self) -> dict[Status, int]:
         return await self._reader(Tables.counts)
 
+    async def in_use(self) -> bool:
+        """Some process has the journal open for writing."""
+        return await anyio.to_thread.run_sync(sqlite_file.has_writer, self.path)
+
     async def note(self, name: str) -> Any:
         """What `write_notes` stored under `name`, or None."""
         return await self._reader(Tables.note, name)

@@ -87,14 +87,27 @@ def _is_blank(connection: sqlite3.Connection, path: str) -> bool:
     return False
 
 
+def _lock_file(path: str) -> str:
+    return f"{os.path.realpath(path)}-lock"
+
+
+def has_writer(path: str) -> bool:
+    try:
+        with closing(_connect(_lock_file(path), "ro", timeout=0)) as lock:
+            lock.execute("SELECT * FROM sqlite_master")
+    except sqlite3.OperationalError as error:
+        return error.sqlite_errorcode == sqlite3.SQLITE_BUSY
+    return False
+
+
 @contextmanager
 def _sole_writer(path: str) -> Iterator[None]:
     """SQLite's own lock on a side file: it works on every system, and ends with the process."""
-    name = f"{os.path.realpath(path)}-lock"
+    name = _lock_file(path)
     busy = JournalError(f"the journal {path} is in use by another run. Wait for that to end, or stop it")
     _create(name)
     made = os.stat(name)
-    with closing(_connect(name, "rw", timeout=0)) as lock:
+    with closing(_connect(name, "rw", timeout=0.2)) as lock:  # long enough to outlast `has_writer`
         try:
             lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
         except sqlite3.OperationalError as error:

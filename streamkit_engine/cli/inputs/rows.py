@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from ...errors import ConfigError
-from .ids import SeenIds
+from .ids import HashTable
 from .json_records import ANTHROPIC_BATCH, read_json, read_json_lines
 from .origin import Origin
 from .records import MAX_COLUMNS, MAX_ROWS, BadRow, Records, read_text, shown
@@ -58,7 +58,7 @@ class Rows:
         self._template = None if template is None else Template(template)
         self._builder = RowBuilder(system, self._template, params or {})
         self._limit = None if limit is None else min(limit, MAX_ROWS + 1)
-        self._given_ids = SeenIds()
+        self._given_ids = HashTable()
         self._summary: Summary | None = None
 
     def check(self) -> Summary:
@@ -74,7 +74,7 @@ class Rows:
 
     def __iter__(self) -> Iterator[Row]:
         checked = self.check().count is not None
-        taken = self._given_ids if checked else SeenIds()
+        taken = self._given_ids if checked else HashTable()
         with self._reading():
             for number, (line, record) in self._records():
                 try:
@@ -89,7 +89,7 @@ class Rows:
                 yield row
 
     def _check_all(self) -> Summary:
-        self._given_ids = SeenIds()
+        self._given_ids = HashTable()
         columns: dict[str, Any] = {}
         problems: list[tuple[int, str]] = []
         count = 0
@@ -168,6 +168,6 @@ class Rows:
         return "csv" if header and all(map(_COLUMN_NAME.fullmatch, header[1])) else "text"
 
 
-def _claim_id(row: Row, taken: SeenIds) -> None:
+def _claim_id(row: Row, taken: HashTable) -> None:
     if earlier := taken.add(row.id, row.line):
         raise BadRow(f"the id {shown(row.id)} is already that of line {earlier}")

@@ -1,0 +1,169 @@
+"""Where rows go: a file that is replaced whole, or a stream that is only ever added to."""
+
+import hashlib
+import os
+import shutil
+import stat
+import sys
+from collections.abc import AsyncIterable, Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+import anyio
+
+from ...errors import ConfigError
+from ...journal import SQLiteJournal
+from ...tasks import Signal
+
+_WRITTEN_NOTE = "run/outputs"
+_BACKLOG_BYTES = 2**22
+
+
+def default_journal(output: str) -> str:
+    return f"{output}.journal"
+
+
+def _is(path: str, other: str | int) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), os.stat(other))
+    except OSError:
+        return isinstance(other, str) and os.path.realpath(path) == os.path.realpath(other)
+
+
+@contextmanager
+def _writing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise ConfigError(f"cannot write {name}: {error.strerror or error}") from error
+
+
+class OutputStream:
+    """Writes in a thread, so that a slow reader never stalls the streams that are running."""
+
+    def __init__(self, name: str, file: IO[bytes]) -> None:
+        self.name = name
+        self.is_terminal = file.isatty()
+        self._file = file
+        self._backlog = bytearray()
+        self._closing = False
+        self._changed = Signal()
+
+    def add(self, data: bytes) -> None:
+        self._backlog += data
+        self._changed.notify()
+
+    async def room(self) -> None:
+        while len(self._backlog) > _BACKLOG_BYTES:
+            await self._changed.wait()
+
+    def close(self) -> None:
+        """Have `run` write what is left and return."""
+        self._closing = True
+        self._changed.notify()
+
+    async def run(self, show: Callable[[str], None]) -> None:
+        """Rows for a terminal go to `show`."""
+        while self._backlog or not self._closing:
+            if not self._backlog:
+                await self._changed.wait()
+                continue
+            data, self._backlog = self._backlog, bytearray()
+            self._changed.notify()
+            if self.is_terminal:
+                show(data.decode())
+            else:
+                await anyio.to_thread.run_sync(self._write, memoryview(data), abandon_on_cancel=True)
+
+    def _write(self, data: memoryview) -> None:
+        with _writing(self.name):
+            while data:
+                data = data[self._file.write(data) or 0 :]
+
+
+class OutputFile:
+    """The journal keeps the digest of what was written, to tell our own file from anyone else's."""
+
+    def __init__(self, name: str, journal_path: str, overwrite: bool) -> None:
+        self.name = name
+        self._path = Path(name).resolve()  # a symbolic link stays one
+        self._overwrite = overwrite
+        # The same name each time, so that what a killed run leaves is cleared by the next.
+        job = hashlib.sha256(os.fsencode(os.path.realpath(journal_path) + str(self._path))).hexdigest()
+        self._draft = self._path.with_name(f".streamkit-{job[:12]}.tmp")
+        if not self._path.parent.is_dir():
+            raise ConfigError(f"cannot write {name}: there is no folder {self._path.parent}")
+        if not os.path.exists(journal_path):  # refuse before making one
+            self._require_ours([])
+
+    def _require_ours(self, written: list[str]) -> list[str]:
+        """The digest of the file, if there is one and it is ours."""
+        with _writing(self.name):
+            if not (self._path.exists() and self._path.stat().st_size):
+                return []
+            with self._path.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if digest not in written and not self._overwrite:
+            why = (
+                "has changed since this job wrote it" if written else "exists, and this job did not write it"
+            )
+            raise ConfigError(f"{self.name} {why}. Move it, name another output, or pass --overwrite")
+        return [digest] if digest in written else []
+
+    async def check(self, journal: SQLiteJournal) -> None:
+        written = await journal.note(_WRITTEN_NOTE) or {}
+        self._require_ours(written.get(self._path.name, []))
+        if self._path.exists() and not os.access(self._path, os.W_OK):
+            raise ConfigError(f"cannot write {self.name}: it is read-only")
+        with self._drafting():
+            pass
+
+    @contextmanager
+    def _drafting(self) -> Iterator[IO[bytes]]:
+        try:
+            with _writing(self.name):
+                self._draft.unlink(missing_ok=True)
+                with self._draft.open("xb") as draft:
+                    with suppress(OSError):
+                        shutil.copymode(self._path, self._draft)
+                    yield draft
+        finally:
+            with suppress(OSError):
+                self._draft.unlink()
+
+    async def replace(self, pages: AsyncIterable[bytes], journal: SQLiteJournal) -> None:
+        digest = hashlib.sha256()
+        with self._drafting() as draft:
+            async for page in pages:
+                digest.update(page)
+                draft.write(page)
+            draft.flush()
+            os.fsync(draft.fileno())
+            draft.close()
+            written = await journal.note(_WRITTEN_NOTE) or {}
+            # Both the old and the new are ours, since a crash may come on either side of the rename.
+            ours = [*self._require_ours(written.get(self._path.name, [])), digest.hexdigest()]
+            await journal.write_notes({_WRITTEN_NOTE: written | {self._path.name: ours}})
+            os.replace(self._draft, self._path)
+
+
+def open_output(
+    name: str | None, input: str, store: str | None, overwrite: bool, stack: ExitStack
+) -> OutputFile | OutputStream:
+    if name is None or _is(name, 1):
+        sys.stdout.flush()
+        return OutputStream("standard output", getattr(sys.stdout.buffer, "raw", sys.stdout.buffer))
+    if os.path.isdir(name) or not os.path.basename(name):
+        raise ConfigError(f"cannot write {name!r}: the output must be a file, not a folder")
+    is_descriptor = _is(name, 2) or _is(os.path.dirname(name), "/dev/fd")
+    if is_descriptor or (os.path.exists(name) and not stat.S_ISREG(os.stat(name).st_mode)):
+        with _writing(name):
+            return OutputStream(name, stack.enter_context(open(name, "ab", buffering=0)))
+    if _is(name, 0 if input == "-" else input):
+        raise ConfigError(f"{name} is the input, and the output does not keep the prompts. Name another file")
+    if store and _is(name, store):
+        raise ConfigError(f"{name} cannot be both the output and the journal")
+    return OutputFile(name, store or default_journal(name), overwrite)
