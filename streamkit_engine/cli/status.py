@@ -22,6 +22,7 @@ from .run.runner import Outcome, Results
 from .run.view import failure, rows
 
 _PAGE = 1000
+_UNDONE = (Status.ERROR, Status.ABORTED)
 _LABELS = {Status.DONE: "done", Status.ERROR: "failed"}
 
 
@@ -52,7 +53,7 @@ class _Report:
     async def add(self, ids: dict[str, object], results: Results) -> None:
         """`ids` has each row's id under its key."""
         statuses = await results.statuses(list(ids))
-        failed = await results.entries([key for key in ids if statuses.get(key) is Status.ERROR])
+        failed = await results.entries([key for key in ids if statuses.get(key) in _UNDONE])
         for key, id in ids.items():
             status = statuses.get(key, Status.PENDING)
             if key in failed:
@@ -99,11 +100,13 @@ async def _inspect(args: argparse.Namespace) -> _Report:
         if path := (not remote and args.store) or (args.job and _journal_of(args.job)):
             journal = await stack.enter_async_context(SQLiteJournal(path, read_only=True))
             plan = await journal.note(PLAN_NOTE)
+        store: Store
         results: Results
         if remote:
-            from .run.remote import open_results
+            from .run.remote import RemoteResults
 
-            store, results = await stack.enter_async_context(open_results(args.store))
+            results = RemoteResults(args.store)
+            store = (await stack.enter_async_context(results.service)).store
         elif plan and plan["remote"]:
             raise ConfigError("this job runs on workers: add the --store URL that it was given")
         else:

@@ -77,7 +77,7 @@ async def _run_job(
         else:
             from .remote import open_remote
 
-            runner = await stack.enter_async_context(open_remote(args))
+            runner = await stack.enter_async_context(open_remote(args, journal))
         plan = Plan(rows, stack.enter_context(tempfile.TemporaryFile()), journal, runner)  # noqa: SIM115
         job = Job(args, plan, runner, journal, output)
         with _on_signals(job.interrupt):

@@ -43,6 +43,8 @@ class Outcome(NamedTuple):
             error = state.error.exception()
             if error.fatal or (isinstance(error, BudgetExceeded) and error.code == "job"):
                 status = Status.PENDING
+        elif status is Status.ABORTED and not attempts:
+            status = Status.PENDING
         return cls(status if status.finished else Status.PENDING, attempts, state)
 
     @classmethod
@@ -60,7 +62,8 @@ class Activity:
     tokens: int
     """Generated so far, by estimate where they are not yet reported."""
     usage: Usage
-    retries: Mapping[str, int]
+    retries: Mapping[str, int] | None
+    """By cause; None where only the workers know."""
     tails: Sequence[tuple[object, Status, str]]
 
 

@@ -112,7 +112,7 @@ class View:
             counts=counts,
             elapsed=elapsed,
             tokens_per_second=max(activity.tokens - tokens_then, 0) / max(elapsed - since, TICK),
-            retries=activity.retries,
+            retries=activity.retries or {},
             tails=activity.tails,
             finished_before=plan.finished_before,
         )
@@ -144,8 +144,10 @@ class View:
         spent = f"about {tokens:,} tokens out"
         if usage.output_tokens:
             spent = f"{usage.input_tokens:,} tokens in and {tokens:,} out"
+        spent += f" in {self._seconds:,.1f} s ({tokens / max(self._seconds, TICK):,.0f} tokens/s)"
+        if activity.retries is None:
+            return spent
         retries = f"{causes.total():,} {'retry' if causes.total() == 1 else 'retries'}"
         if causes:
             retries += f" ({', '.join(f'{count:,} {cause}' for cause, count in causes.most_common())})"
-        speed = tokens / max(self._seconds, TICK)
-        return f"{spent} in {self._seconds:,.1f} s ({speed:,.0f} tokens/s), {retries}"
+        return f"{spent}, {retries}"
