@@ -71,6 +71,8 @@ class Pace:
             if now >= self._noise_until:  # so noise costs at most a tenth of the time
                 self.paused_until, self._noise_until = now + pause, now + 10 * pause
             return
+        if self.rate is None:
+            pause = max(pause, 1)  # an unpaced burst has filled the limiter's whole window
         passed = ticket.serial - self._slowed - self._refused
         self.shut = passed <= 0
         if not self.shut:
@@ -97,5 +99,7 @@ class Pace:
         self.rate = rate
 
     def _factor(self, now: float) -> float:
-        """0.97 after a pause, 1 at the plateau, then ever steeper."""
-        return 1 + 0.03 * (max(now - self.paused_until, 0) / self._plateau - 1) ** 3
+        """0.97 after a pause, 1 at the plateau, 1.1 well past it, and from there it doubles."""
+        elapsed = max(now - self.paused_until, 0)
+        doublings = max(elapsed - 2.5 * self._plateau, 0) / (1 + self._plateau / 5)
+        return (1 + 0.03 * min(elapsed / self._plateau - 1, 1.5) ** 3) * 2.0 ** min(doublings, 10)
