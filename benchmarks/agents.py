@@ -173,7 +173,7 @@ def compare_cpu(count: int, rounds: int) -> None:
             samples = [[cpu_per_run(server, client, count) for client in clients] for _ in range(rounds)]
         ours, theirs = map(statistics.median, zip(*samples, strict=True))
         print(
-            f"CPU per run of two calls and a 100-token answer, {label}: streamkit {ours * 1e3:.2f} ms, "
+            f"CPU per streamed run (2 calls, 100 tokens), {label}: streamkit {ours * 1e3:.2f} ms, "
             f"pydantic-ai {theirs * 1e3:.1f} ms; {theirs / ours:.1f}x less (target: {TARGET}x)"
         )
 
@@ -200,7 +200,7 @@ def main() -> None:
         if found.twice or found.cut or found.unaccounted or found.wrong_answers:
             sys.exit(1)
     if args.only != "kill":
-        compare_cpu(*((10, 1) if args.quick else (100, 3)))
+        compare_cpu(*((10, 1) if args.quick else (50, 3)))
 
 
 if __name__ == "__main__":

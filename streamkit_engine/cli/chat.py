@@ -159,6 +159,10 @@ class _Conversation:
                 self._portal.call(stream.approve if self._agrees(chunk) else stream.deny, chunk)
 
     def _agrees(self, approval: Approval) -> bool:
+        if self._typed and sys.platform != "win32":
+            import termios
+
+            termios.tcflush(sys.stdin, termios.TCIFLUSH)  # what was typed ahead cannot be about this call
         self._err.print(Text(f"Run {inert(approval.title)}?", "bold yellow"), soft_wrap=True)
         answer = self._read("[y/N] ")
         word = (answer or "").lower()

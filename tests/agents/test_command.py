@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -72,41 +73,58 @@ def test_a_history_file_that_is_something_else_is_left_alone(simulator, tmp_path
     assert (ended.returncode, (tmp_path / "notes").read_text()) == (2, "mine")
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
-def test_ctrl_c_ends_the_turn_and_not_the_chat(simulator):
-    replies = {"one": "alpha beta gamma delta", "two": "**omega**"}
-    sim = simulator(
-        reply=lambda r: replies[r.prompt], faults=lambda r: "stall" if r.prompt == "one" else None
-    )
+@contextmanager
+def terminal(sim, folder, *options):
+    """Gives the process, and a function that types and then waits for some text on the screen."""
+    if sys.platform == "win32":
+        pytest.skip("needs a pseudo-terminal")
     ours, theirs = os.openpty()
 
-    def expect(text):
+    def type(keys, *, until):
+        os.write(ours, keys)
         screen = b""
-        while text not in screen:
+        while until not in screen:
             assert select.select([ours], [], [], 30)[0], screen
             screen += os.read(ours, 65536)
 
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-    with subprocess.Popen(command(sim), env=os.environ | {"TERM": "xterm"}, **streams) as process:
+    environment = os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(command(sim, *options), cwd=folder, env=environment, **streams) as process:
         try:
-            expect(b"> ")
-            os.write(ours, b"one\n")
-            expect(b"beta")
-            process.send_signal(signal.SIGINT)
-            expect(b"> ")
-            os.write(ours, b"two\n")
-            expect(b"> ")
+            type(b"", until=b"> ")
+            yield process, type
             os.write(ours, b"/exit\n")
             assert process.wait(30) == 0
         finally:
             process.kill()
             os.close(ours)
             os.close(theirs)
+
+
+def test_ctrl_c_ends_the_turn_and_not_the_chat(simulator, tmp_path):
+    replies = {"one": "alpha beta gamma delta", "two": "**omega**"}
+    sim = simulator(
+        reply=lambda r: replies[r.prompt], faults=lambda r: "stall" if r.prompt == "one" else None
+    )
+    with terminal(sim, tmp_path) as (process, type):
+        type(b"one\n", until=b"beta")
+        process.send_signal(signal.SIGINT)
+        type(b"", until=b"> ")
+        type(b"two\n", until=b"> ")
     assert [message["content"] for message in sim.requests[-1].body["messages"]] == [
         "one",
         "alpha beta",
         "two",
     ]
+
+
+def test_a_yes_typed_before_the_question_approves_nothing(simulator, tmp_path):
+    shutil.copy(ROOT / "examples" / "tools.py", tmp_path / "mine.py")
+    sim = simulator(reply=Script(None, "omega"), tool_steps=1)
+    with terminal(sim, tmp_path, "--tools", "mine:save_note") as (_, type):
+        type(b"one\ny\n", until=b"[y/N]")
+        type(b"n\n", until=b"omega")
+    assert not (tmp_path / "notes.txt").exists()
 
 
 @pytest.mark.parametrize(
