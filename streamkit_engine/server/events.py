@@ -1,8 +1,8 @@
 """A stream as server-sent events, each with an id that a reader can come back with, to any server.
 
-`CURSOR`           the reader has every journal entry up to this one
-`BASE.COUNT.CRC`   it also has the first COUNT chunks of what followed BASE
-`usage`, `end`     it has all the content, and these closing events
+`CURSOR`                 the reader has every journal entry up to this one
+`BASE.COUNT.CRC.CURSOR`  it has the first COUNT chunks that follow BASE; CURSOR only keeps ids unique
+`usage`, `end`           it has all the content, and these closing events
 
 The journal may fold entries between two visits, so a count alone would not do: the checksum tells
 whether the same chunks still follow. If not, the reader is rewound and given the whole state.
@@ -28,7 +28,7 @@ from ..workers.service import Service
 from .wire import PRIVATE, EventStream
 
 _WHOLE, _REWOUND = "whole", "rewound"  # the bases that stand for the folded state, not for a cursor
-_EVENT_ID = re.compile(r"|usage|end|[0-9]{1,30}|(whole|rewound|[0-9]{1,30})\.[0-9]{1,9}\.[0-9a-f]{8}")
+_EVENT_ID = re.compile(r"|usage|end|\d{1,30}|(whole|rewound|\d{1,30})\.\d{1,9}\.[0-9a-f]{8}\.\d+", re.ASCII)
 _CLOSING = (Usage, Done, Error)
 
 
@@ -56,8 +56,8 @@ async def _opened(pieces: AsyncGenerator[bytes, None], *, resumed: bool) -> Asyn
     async with aclosing(pieces):
         yield b"retry: 1000\n\n"
         async for piece in pieces:
-            # A client that gets the stream's first event again, as when a word repeats, may take it for
-            # a replay from the start. `SSEClient` does. A space after the JSON tells the two apart.
+            # A client that gets the stream's first event again, as when a word repeats, may suspect a
+            # replay; `SSEClient` would start over. A space after the JSON tells the two apart.
             yield piece.replace(b"\n\n", b" \n\n", 1) if resumed else piece
             resumed = False
 
@@ -96,7 +96,7 @@ async def _catch_up(service: Service, record: Record, last_id: str) -> tuple[byt
     if not last_id:
         return _frame(whole, _WHOLE, record.cursor), record.cursor
     if "." in last_id:
-        base, count, checksum = last_id.split(".")
+        base, count, checksum, _ = last_id.split(".")
         chunks, cursor = {_WHOLE: whole, _REWOUND: rewound}.get(base, []), record.cursor
         if base.isdigit() and (entries := await service.store.read(record.entry.id, int(base))):
             chunks, cursor = _content(entries[0][1].chunks), entries[0][0]
@@ -113,7 +113,7 @@ def _frame(chunks: list[bytes], base: int | str, cursor: int, skip: int = 0) -> 
     events, checksum = [], 0
     for count, chunk in enumerate(chunks[:-1], 1):
         checksum = crc32(chunk, checksum)
-        events.append(b"id: %b.%d.%08x\ndata: %b\n\n" % (str(base).encode(), count, checksum, chunk))
+        events.append(f"id: {base}.{count}.{checksum:08x}.{cursor}\n".encode() + b"data: %b\n\n" % chunk)
     if chunks:
         events.append(b"id: %d\ndata: %b\n\n" % (cursor, chunks[-1]))
     return b"".join(events[skip:])

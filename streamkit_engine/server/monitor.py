@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+import anyio
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -14,6 +15,7 @@ from .dashboard import dashboard_page
 from .ids import stored_id
 from .wire import PRIVATE, json_response
 
+_HEALTH_WAIT = 3.0
 _LONGEST_PAGE = 1000
 _LABEL_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
@@ -30,8 +32,10 @@ class _Page(msgspec.Struct, forbid_unknown_fields=True):
 
 class MonitorRoutes(Routes):
     async def health(self, request: Request) -> Response:
-        await self.service.store.list(limit=1)
-        return json_response({"status": "ok"})
+        with anyio.move_on_after(_HEALTH_WAIT):  # a store would wait out an outage
+            await self.service.store.list(limit=1)
+            return json_response({"status": "ok"})
+        raise HTTPException(503, f"the store did not answer within {_HEALTH_WAIT:g} s")
 
     async def dashboard(self, request: Request) -> Response:
         await self.guard.require(request, "monitor")

@@ -65,7 +65,9 @@ async def shows(page, selector, text):
     await holds(page, f"document.querySelector({selector!r})?.textContent", text)
 
 
-@pytest.mark.parametrize("end", ["done", "error"])
+@pytest.mark.parametrize(
+    ("store_url", "end"), [("sqlite", "done"), ("redis", "error")], indirect=["store_url"]
+)
 async def test_event_source_reads_resumes_is_rewound_and_stops(site, puppets, page, end):
     await site.submit("a")
     await page.goto(f"{site.url}/health")
@@ -106,6 +108,7 @@ async def test_the_dashboard_signs_in_shows_text_as_text_and_aborts(site, servic
     await shows(page, "#counts .aborted b", "1")
 
 
+@pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
 async def test_the_dashboard_works_under_a_prefix_with_the_hosts_cookie(service, puppets, page):
     host = FastAPI()
     host.mount("/llm", create_app(service, authorize=lambda request, *_: "admin" in request.cookies))

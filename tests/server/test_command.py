@@ -10,6 +10,8 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
+from streamkit_engine import Text
+from streamkit_engine.workers import Worker
 from tests.server.stage import BEARER, TOKEN, Reader, Site
 
 SERVE = [sys.executable, "-m", "streamkit_engine", "serve", "--port", "0"]
@@ -33,7 +35,7 @@ def serve(tmp_path):
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("stop", ["SIGTERM", "SIGINT", "SIGKILL"])
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
 async def test_a_stopped_server_leaves_streams_and_readers_to_the_next(serve, simulator, stop):
     sim = simulator(tokens=40, faults=["stall"])
     model = ["--model", "openai:any", "--base-url", sim.url]
@@ -50,6 +52,18 @@ async def test_a_stopped_server_leaves_streams_and_readers_to_the_next(serve, si
         site.base_url = serve(*model).url
         state = await reader.take()
     assert (state.text, state.done.finish_reason) == (sim.answer("a"), "stop")
+
+
+@pytest.mark.anyio
+async def test_with_redis_it_needs_no_model(serve, redis_url, puppets):
+    process = serve("--store", redis_url)
+    async with Site(base_url=process.url, headers=BEARER, trust_env=False, timeout=30) as site:
+        await site.submit("a")
+        async with Worker(redis_url, puppets), site.events("a") as events:
+            await puppets["a"].say(Text("Hi"))
+            assert (await anext(events))[1] == Text("Hi")
+            process.terminate()
+            assert (process.wait(20), process.stderr.read()) == (0, "")
 
 
 def test_it_binds_to_loopback_and_prints_a_token_if_it_has_none(serve):

@@ -182,4 +182,17 @@ async def test_our_client_does_not_take_a_repeated_word_for_a_replay(site, puppe
         await puppets["other"].say(Text("so that the cursor jumps"))
         await puppets["a"].say(Text("ha"), Citation([]), Done())
         await stream.wait()
-    assert stream.result().text == "haha"
+    assert (stream.result().text, stream.attempts) == ("haha", 2)
+
+
+async def test_no_id_is_used_twice_however_often_a_reader_is_rewound(site, puppets):
+    """A client may drop an event whose id it has seen, and a dropped rewind doubles the text."""
+    await site.submit("a")
+    await puppets["a"].say(*ENTRY)
+    reader, ids = Reader(site, "a"), []
+    for _ in range(8):
+        await reader.take(1)
+        ids.append(reader.last_id)
+        await puppets["a"].say(Text("more"))
+    assert reader.chunks.count(Rewind("")) > 1
+    assert len(set(ids)) == len(ids)

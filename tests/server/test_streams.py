@@ -149,6 +149,9 @@ async def test_health_follows_the_store_and_does_not_quote_it(site, service, mon
     response = await site.get("/health")
     assert response.status_code == 503
     assert "private" not in response.text
+    monkeypatch.setattr(service.store, "list", lambda **options: anyio.sleep_forever())
+    monkeypatch.setattr("streamkit_engine.server.monitor._HEALTH_WAIT", 0.01)
+    assert (await site.get("/health")).status_code == 503
 
 
 async def test_a_label_moves_and_goes_with_its_stream(redis_url):
