@@ -13,6 +13,9 @@ from .journal import Claim, Entry, Journal
 from .stream import Stream
 from .tick import Tick
 
+# A stream that stopped with no ending to store was handed over, and is still to do.
+_UNFINISHED = {status: Status.PENDING if status.finished else status for status in Status}
+
 
 class Recorder:
     def __init__(self, journal: Journal, on_lost: Callable[[Stream], None]) -> None:
@@ -21,6 +24,7 @@ class Recorder:
         self._on_lost = on_lost
         self._one_call = anyio.Lock(fast_acquire=True)
         self._claims: list[tuple[Claim, list[Entry | None]]] = []
+        self._claimed = Signal()
         self._memos: dict[Stream, dict[str, Any]] = {}
         self._endings: dict[Stream, tuple[Status, Callable[[], None]]] = {}
         self._leaving: dict[str, int] = {}  # by id, the write that holds the last of a run that was stopped
@@ -30,23 +34,30 @@ class Recorder:
         self._written = Signal()
 
     async def claim(self, claim: Claim) -> Entry | None:
-        """Whoever gets the journal next asks for all who are waiting."""
+        """The first to come asks for all who have come by the time that it gets the journal."""
         while claim.id in self._leaving:  # or the old run's text would land in the new one
             await self._written.wait()
         answer: list[Entry | None] = []
         self._claims.append((claim, answer))
         with anyio.CancelScope(shield=True):  # others depend on this call
-            await anyio.lowlevel.checkpoint()  # let the streams that start together gather
-            async with self._one_call:
-                if not answer:
-                    claims, self._claims = self._claims, []
-                    with self._first_failure_only():
-                        found = await self._journal.claim([claim for claim, _ in claims])
-                        for (_, waiting), entry in zip(claims, found, strict=True):
-                            waiting.append(entry)
+            # The others stay off the lock, or a write would wait a round of the loop for each of them.
+            await (self._claim_for_all() if len(self._claims) == 1 else self._claimed.wait())
         if not answer:  # the journal has failed, which ends the queue: this stream must not start
             await anyio.sleep_forever()
         return answer[0]
+
+    async def _claim_for_all(self) -> None:
+        self._claimed = claimed = Signal()
+        try:
+            await anyio.lowlevel.checkpoint()  # let the streams that start together gather
+            async with self._one_call:
+                claims, self._claims = self._claims, []
+                with self._first_failure_only():
+                    found = await self._journal.claim([claim for claim, _ in claims])
+                    for (_, waiting), entry in zip(claims, found, strict=True):
+                        waiting.append(entry)
+        finally:
+            claimed.notify()
 
     @contextmanager
     def _first_failure_only(self) -> Iterator[None]:
@@ -95,7 +106,7 @@ class Recorder:
             Entry(
                 stream.id,
                 chunks if len(chunks) < 2 else join_adjacent(chunks),
-                endings[stream][0] if stream in endings else _unfinished(stream.status),
+                endings[stream][0] if stream in endings else _UNFINISHED[stream.status],
                 stream.attempts,
                 stream.state.text_deltas,
                 memos.get(stream),
@@ -117,8 +128,3 @@ class Recorder:
         self._writes_done += 1
         self._leaving = {id: last for id, last in self._leaving.items() if last > self._writes_done}
         self._written.notify()
-
-
-def _unfinished(status: Status) -> Status:
-    """A stream that stopped with no ending to store was handed over, and is still to do."""
-    return Status.PENDING if status.finished else status
