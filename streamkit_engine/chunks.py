@@ -228,6 +228,10 @@ Chunk = (
 
 def join_adjacent(chunks: Iterable[Chunk]) -> list[Chunk]:
     """The same chunks, with each run of `Text` or of `Reasoning` made one."""
+    if type(chunks) is list and len(chunks) == 2:  # what most ticks hold, at the usual speeds
+        first, second = chunks
+        if type(first) is Text and type(second) is Text:
+            return [Text(first.delta + second.delta)]
     joined: list[Chunk] = []
     deltas: list[str] = []
     kind: Any = None
