@@ -6,12 +6,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ..chunks import Chunk, Error, Rewind, Usage
+from ..chunks import Chunk, Error, Rewind, Text, Usage
 from ..queue.journal import Entry
 from ..state import StreamState
 from ..status import Status
 
 _NO_USAGE = Usage()
+_HELD_DELTAS = 64
 
 
 class Snapshot(msgspec.Struct, frozen=True, array_like=True):
@@ -50,26 +51,37 @@ def pending(id: str) -> Entry:
 class Fold:
     """A snapshot that takes further entries, each in time proportional to its own size."""
 
-    __slots__ = ("_memo", "_spent", "_state", "cursor", "last")
+    __slots__ = ("_deltas", "_memo", "_spent", "_state", "cursor", "last")
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.last = snapshot.entry
         self.cursor = snapshot.cursor
         self._state = StreamState(snapshot.entry.chunks)
+        self._deltas: list[str] = []  # nearly every entry is just text, which can wait to be applied in bulk
         self._memo: dict[str, Any] | None = snapshot.entry.memo
         self._spent = list(snapshot.spent)
 
     def add(self, cursor: int, entry: Entry) -> None:
-        state = self._state
-        usage = state.usage
-        state.apply(entry.chunks)
-        if state.usage is not usage:
-            self._spent.append((cursor, replace(state.usage, raw=None)))
+        self.cursor, self.last = cursor, entry
         if entry.memo:
             self._memo = {**(self._memo or {}), **entry.memo}
-        self.cursor, self.last = cursor, entry
+        chunks = entry.chunks
+        if len(chunks) == 1 and type(only := chunks[0]) is Text and len(self._deltas) < _HELD_DELTAS:
+            self._deltas.append(only.delta)
+            return
+        self._apply_deltas()
+        usage = self._state.usage
+        self._state.apply(chunks)
+        if self._state.usage is not usage:
+            self._spent.append((cursor, replace(self._state.usage, raw=None)))
+
+    def _apply_deltas(self) -> None:
+        if self._deltas:
+            self._state.apply([Text("".join(self._deltas))])
+            self._deltas.clear()
 
     def snapshot(self) -> Snapshot:
+        self._apply_deltas()
         last, chunks = self.last, self._state.replay()
         if last.status is not Status.ERROR and chunks and type(chunks[-1]) is Error:
             chunks.pop()  # it failed once, and has been run again since

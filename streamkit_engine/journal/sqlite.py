@@ -202,11 +202,11 @@ class SQLiteJournal(anyio.AsyncContextManagerMixin):
 
     def _note_statuses(self, entries: Sequence[Entry], cursor: int, changes: Changes) -> set[str]:
         """Add the new statuses to `changes`, and the snapshots of the streams that end. Returns those."""
-        live, ended = self._live, set()
+        live, ended, streaming = self._live, set(), Status.STREAMING
         for entry in entries:
             stream = live[entry.id]
             last, status = stream.last, entry.status
-            if status is last.status is Status.STREAMING and entry.attempts == last.attempts:
+            if status is last.status is streaming and entry.attempts == last.attempts:
                 continue
             changes.streams.append((stream.number, entry.id, stream.fingerprint, str(status), entry.attempts))
             if status.finished:

@@ -1,11 +1,14 @@
 """Running a job, and running it again."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
+import anyio
 import pytest
 
+from streamkit_engine import StreamQueue
 from streamkit_engine.testing import Fault, Reply
 
 PROMPTS = [f"prompt {number}" for number in range(6)]
@@ -169,3 +172,19 @@ def test_status_of_what_is_no_job(here):
     for name, message in [("in.jsonl", "not a streamkit journal"), ("out.jsonl", "no journal at out.jsonl.")]:
         ended = here.command("status", name)
         assert (ended.code, message in ended.err) == (2, True)
+
+
+def test_a_row_that_finds_room_just_as_the_job_stops_does_not_hold_it_open(here, monkeypatch):
+    submit = StreamQueue.submit
+
+    async def submit_after_a_signal(queue, *arguments, **options):
+        signal.raise_signal(signal.SIGINT)
+        with anyio.CancelScope(shield=True):
+            while queue.concurrency:
+                await anyio.lowlevel.checkpoint()
+            return await submit(queue, *arguments, **options)
+
+    monkeypatch.setattr(StreamQueue, "submit", submit_after_a_signal)
+    here.serve()
+    here.write(PROMPTS)
+    assert (here.run().code, here.asked()) == (130, [])

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import os
 import signal
 import tempfile
@@ -22,6 +23,7 @@ from .plan import Plan
 from .runner import Runner
 from .view import say
 
+_OBJECTS_PER_COLLECTION = 20_000
 _PIPE_CLOSED = 141  # as a shell reports a command that SIGPIPE ended
 
 
@@ -45,6 +47,9 @@ def run(args: argparse.Namespace) -> int:
     llm = None if is_url(args.store) else make_client(args)
     try:
         with ExitStack() as stack:
+            # A tick's short-lived objects would otherwise set off several collections of their own.
+            stack.callback(gc.set_threshold, *gc.get_threshold())
+            gc.set_threshold(_OBJECTS_PER_COLLECTION)
             path = None if is_url(args.store) else args.store
             output = open_output(args.output, args.input, path, args.overwrite, stack)
             if not path and isinstance(output, OutputFile):

@@ -37,9 +37,10 @@ class LocalRunner:
         self._items: dict[Stream, Item] = {}
         self._tokens = 0
         budget = Budget(job=args.token_budget, stream=args.stream_token_budget)
+        self._concurrency = args.concurrency or _CONCURRENCY
         self._queue = StreamQueue(
-            args.concurrency or _CONCURRENCY,
-            max_pending=args.concurrency or _CONCURRENCY,
+            self._concurrency,
+            max_pending=self._concurrency,
             journal=journal,
             budget=budget if budget.job or budget.stream else None,
             on_done=self._ended,
@@ -60,6 +61,9 @@ class LocalRunner:
             assert item.prompt is not None
             stream = await self._queue.submit(self._source(item.prompt, **item.params), id=item.key)
             self._items[stream] = item
+            if not self._queue.concurrency:  # the job was stopped just as there was room for it
+                self._leave([stream])
+                return
 
     def _ended(self, stream: Stream) -> None:
         self._tokens += _generated(stream)
@@ -86,8 +90,10 @@ class LocalRunner:
     def activity(self) -> Activity:
         statistics = self._queue.statistics()
         shown = islice((stream for stream in self._items if stream.status is not Status.PENDING), TAILS)
+        # One whose end is on its way to the journal has already given its slot to the next.
+        streaming = min(statistics.streaming, self._concurrency - statistics.retrying)
         return Activity(
-            running={Status.STREAMING: statistics.streaming, Status.RETRYING: statistics.retrying},
+            running={Status.STREAMING: streaming, Status.RETRYING: statistics.retrying},
             tokens=self._tokens + sum(map(_generated, self._items)),
             usage=statistics.usage,
             retries=statistics.retries,

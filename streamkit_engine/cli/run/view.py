@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 import anyio
 from rich.console import Console
+from rich.constrain import Constrain
 from rich.live import Live
 
 from ...status import Status
@@ -87,7 +88,9 @@ class View:
     async def refresh(self) -> None:
         gap = _FIRST_LINE
         while self._is_live:
-            self._live.update(self._progress(), refresh=True)
+            # On a full last line, the terminal's echo of Ctrl-C would wrap and strand part of the view.
+            width = self._live.console.width - len("^C^C")
+            self._live.update(Constrain(self._progress(), width), refresh=True)
             await anyio.sleep_until(next_tick(anyio.current_time() + _FRAME - TICK) + TICK / 2)
         while True:
             await anyio.sleep(math.inf if self._quiet else gap)
