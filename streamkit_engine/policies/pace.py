@@ -102,4 +102,4 @@ class Pace:
         """0.97 after a pause, 1 at the plateau, 1.1 well past it, and from there it doubles."""
         elapsed = max(now - self.paused_until, 0)
         doublings = max(elapsed - 2.5 * self._plateau, 0) / (1 + self._plateau / 5)
-        return (1 + 0.03 * min(elapsed / self._plateau - 1, 1.5) ** 3) * 2.0 ** min(doublings, 10)
+        return (1 + 0.03 * min(elapsed / self._plateau - 1, 1.5) ** 3) * math.exp2(min(doublings, 10))

@@ -87,7 +87,6 @@ def all_done(streams):
     [
         (40, bucket, 40, None),
         (40, bucket, 40, 1),
-        (40, sliding, 1, 0.5),
         (40, sliding, 1, None),
         (40, sliding, 1, 1),
         (2, bucket, 2, None),

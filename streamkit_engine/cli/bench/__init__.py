@@ -1,0 +1,102 @@
+"""`streamkit bench`: load an endpoint, and report its latency and throughput."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import anyio
+import msgspec
+from rich.console import Console
+
+from ...errors import ConfigError
+from ..inputs import FORMATS, Row, Rows, parse_params
+from ..options import Number, add_model_arguments, add_policy_arguments, make_client, positive
+from .chart import chart
+from .load import Level, Load, Prompt, run_level
+from .report import print_report
+
+_PROMPT = "Request {number}. Write a few paragraphs about the sea."  # numbered, so that no cache answers
+
+
+def _levels(kind: Callable[[str], Number]) -> Callable[[str], list[Number]]:
+    def numbers(text: str) -> list[Number]:
+        return [positive(kind)(part) for part in text.split(",")]
+
+    return numbers
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    group = parser.add_argument_group("load (several values make a sweep)")
+    load = group.add_mutually_exclusive_group().add_argument
+    load("--concurrency", type=_levels(int), metavar="N[,N...]", help="streams at once (default: 8)")
+    load("--rate", type=_levels(float), metavar="R[,R...]", help="new requests a second, evenly spaced")
+    add = group.add_argument
+    add("--requests", type=positive(int), metavar="N", help="at each level (default: 5 rounds, or 10 s)")
+    add("--input", metavar="FILE", help="prompts to cycle through, as for `run`")
+    add("--input-format", choices=FORMATS, help="default: by the file's name and content")
+    add("--max-tokens", type=positive(int), default=256, metavar="N", help="default: 256")
+    add("--param", action="append", default=[], metavar="KEY=VALUE", help="goes into every request")
+    add = parser.add_argument_group("output").add_argument
+    add("--json", metavar="FILE", help="write the figures as JSON; - for standard output")
+    add("--chart", metavar="FILE", help="write a chart as SVG")
+    add_policy_arguments(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    prompt = _prompts(args)
+    loads = [Load(rate=rate) for rate in args.rate or ()] or [Load(n) for n in args.concurrency or [8]]
+    for path in args.json, args.chart:
+        if path not in (None, "-"):
+            _write(path, None)  # find out now, before any money is spent
+    console = Console(stderr=args.json == "-", highlight=False)
+    llm = make_client(args, batch_reads=False)  # a batched read would blur the times by up to a tick
+    levels: list[Level] = []
+
+    async def sweep() -> None:
+        async with llm:
+            for load in loads:
+                with console.status(f"Measuring {load}"):
+                    levels.append(await run_level(llm, load, args.requests or load.usual_requests, prompt))
+                if levels[-1].stopped:
+                    return
+
+    try:
+        anyio.run(sweep)
+    finally:  # the levels that were paid for are reported even after Ctrl-C
+        if levels:
+            print_report(console, levels, simulated=llm.simulated)
+            _save(args, levels)
+    return int(any(level.errors for level in levels))
+
+
+def _prompts(args: argparse.Namespace) -> Callable[[int], Prompt]:
+    params = {"max_tokens": args.max_tokens, **parse_params(args.param)}
+    if not args.input:
+        return lambda number: (_PROMPT.format(number=number), params)
+    given = Rows(args.input, format=args.input_format)
+    given.check()
+    rows: list[Row] = list(given)
+    if not rows:
+        raise ConfigError(f"{args.input} holds no prompts")
+    return lambda number: (rows[number % len(rows)].prompt, params | rows[number % len(rows)].params)
+
+
+def _save(args: argparse.Namespace, levels: list[Level]) -> None:
+    figures = msgspec.json.format(msgspec.json.encode({"version": 1, "model": args.model, "levels": levels}))
+    if args.json:
+        _write(args.json, figures.decode() + "\n")
+    if args.chart:
+        _write(args.chart, chart(args.model, levels))
+
+
+def _write(path: str, text: str | None) -> None:
+    if path == "-":
+        sys.stdout.write(text or "")
+        return
+    try:
+        with Path(path).open("a" if text is None else "w", encoding="utf-8") as file:
+            file.write(text or "")
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,72 @@
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+from streamkit_engine.cli import main
+
+
+def command(capsys, name, sim, *options, model="llamacpp:m"):
+    code = main([name, "--model", model, "--base-url", sim.url, *options])
+    return code, *capsys.readouterr()
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "findings"),
+    [
+        (
+            "llamacpp:m",
+            {},
+            ["yes, in 50 deltas", "50 out", "length (sent as 'length')", "answer is continued"],
+        ),
+        ("anthropic:m", {"prefill": "refuse"}, ["'end_turn'", "refused or ignored", "requested again"]),
+        ("openai:m", {"prefill": "echo"}, ["repeats", "--resume prefill would"]),
+        ("vllm:m", {"faults": ["not_streamed"]}, ["no: it came in one piece"]),
+    ],
+)
+def test_doctor(simulator, capsys, model, options, findings):
+    code, out, _ = command(capsys, "doctor", simulator(**options), model=model)
+    assert code == 0 and [finding for finding in findings if finding not in out] == []
+
+
+def test_doctor_reports_a_failure(simulator, capsys):
+    code, out, _ = command(capsys, "doctor", simulator(models=["other"]))
+    assert code == 1 and "HTTP 404" in out
+
+
+def test_a_sweep_gives_a_table_json_and_a_chart(simulator, capsys, tmp_path):
+    sim = simulator(tokens=5, tokens_per_second=50, first_token_delay=0.05)
+    options = ["--concurrency", "1,4", "--requests", "8", "--json", "-", "--chart", str(tmp_path / "c.svg")]
+    code, out, err = command(capsys, "bench", sim, *options, model="vllm:<m>&")
+    levels = json.loads(out)["levels"]
+    assert code == 0 and "4 at once" in err
+    assert [(level["load"]["concurrency"], level["done"]) for level in levels] == [(1, 8), (4, 8)]
+    assert (sim.statistics().peak_streams, len({request.prompt for request in sim.requests})) == (4, 16)
+    for level in levels:
+        assert level["latency"]["p50"] > level["time_to_first_token"]["p50"] >= 0.049
+        assert level["tokens_per_second"] * level["seconds"] == pytest.approx(40)
+    assert "vllm:<m>&" in ElementTree.parse(tmp_path / "c.svg").getroot().itertext()
+
+
+def test_a_rate_with_prompts_from_a_file_counts_retries_and_errors(simulator, capsys, tmp_path):
+    (tmp_path / "prompts.txt").write_text("cut\nrefused\n")
+    sim = simulator(
+        faults=lambda request: (
+            {"cut": "eof", "refused": 400}.get(request.prompt) if request.attempt == 1 else None
+        )
+    )
+    options = ["--rate", "20", "--requests", "4", "--input", str(tmp_path / "prompts.txt")]
+    code, out, _ = command(capsys, "bench", sim, *options)
+    assert code == 1 and "retries: 1 Truncated" in out and "errors: 1 HTTP 400" in out
+
+
+def test_a_bad_key_ends_the_sweep(simulator, capsys):
+    sim = simulator(api_key="right")
+    code, out, _ = command(capsys, "bench", sim, "--concurrency", "2,4,8", "--requests", "100")
+    assert code == 1 and "stopped: HTTP 401" in out and len(sim.requests) <= 4
+
+
+def test_an_unwritable_file_is_reported_before_any_request(simulator, capsys, tmp_path):
+    sim = simulator()
+    code, _, err = command(capsys, "bench", sim, "--json", str(tmp_path / "missing" / "x.json"))
+    assert (code, sim.requests) == (2, []) and "cannot write" in err
