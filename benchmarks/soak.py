@@ -1,0 +1,180 @@
+"""Fifteen minutes of faults, aborts and restarts in one queue: memory, descriptors and tasks stay flat."""
+
+import argparse
+import itertools
+import random
+import statistics
+import sys
+import time
+from collections import Counter
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import anyio
+import psutil
+
+from streamkit_engine import Client, Status, Stream, StreamError, StreamQueue, StreamState, Timeouts, Update
+from streamkit_engine.testing.faults import RETRYABLE
+
+from .measure import run_on, table, trust
+from .server import Server
+
+STREAMS = 60
+SECONDS_TO_SETTLE = 60  # caches and the allocator still grow in a shorter run, which is no failure
+LOAD = {"tls": True, "tokens": 70, "tokens_per_second": 20, "fault_rate": 0.3, "max_faults_in_a_row": 3}
+FAULTS = (*RETRYABLE, "stall", "silent_stall", "html_body", "linger", "gzip", "not_streamed", "redirect", 400)
+RESTARTING = ("openai", "openai-responses", "gemini")
+CONTINUING = ("anthropic", "llamacpp")
+ACTIONS = ("wait", "wait", "wait", "read", "read", "break", "abort", "restart")
+
+
+class Sample(NamedTuple):
+    megabytes: float
+    python_blocks: int
+    descriptors: int
+    tasks: int
+
+    @classmethod
+    def take(cls) -> "Sample":
+        process = psutil.Process()
+        memory, tasks = process.memory_info().rss / 1e6, len(anyio.get_running_tasks())
+        return cls(memory, sys.getallocatedblocks(), process.num_fds(), tasks)
+
+    @classmethod
+    def median(cls, samples: list["Sample"]) -> "Sample":
+        return cls(*map(statistics.median_low, zip(*samples, strict=True)))
+
+
+# A leak of one object a stream would exceed the second. The last two swing with the faults of the moment.
+ALLOWED_GROWTH = Sample(megabytes=2, python_blocks=5000, descriptors=STREAMS // 4, tasks=STREAMS // 4)
+
+
+class Users:
+    """Each asks one question after another, and treats every stream in a way chosen by chance."""
+
+    def __init__(self, models: list[tuple[Client, Server]]) -> None:
+        self.outcomes: Counter[str] = Counter()
+        self._models = models
+        self._flushed: dict[str, StreamState] = {}
+        self._numbers = itertools.count()
+        self._chance = random.Random(0)
+
+    def on_flush(self, updates: list[Update]) -> None:
+        for update in updates:
+            if state := self._flushed.get(update.id):
+                state.apply(update.chunks)
+
+    async def ask_until(self, queue: StreamQueue, end: float) -> None:
+        while anyio.current_time() < end:
+            prompt = f"prompt {next(self._numbers)}"
+            llm, server = self._chance.choice(self._models)
+            self._flushed[prompt] = flushed = StreamState()
+            stream = queue.enqueue(llm.source(prompt), id=prompt)
+            views = [flushed, stream.state, *await self._treat(stream)]
+            await stream.wait()
+            await anyio.sleep(0.2)  # for the last flush
+            while stream.status is Status.DONE and flushed.done is None:
+                await anyio.sleep(0.1)
+            del self._flushed[prompt]
+            self.outcomes[_outcome(stream, {view.text for view in views}, server.answer(prompt))] += 1
+
+    async def _treat(self, stream: Stream) -> list[StreamState]:
+        """Returns what a reader that went to the end holds."""
+        action = self._chance.choice(ACTIONS)
+        if action in ("read", "break"):
+            read = StreamState()
+            with suppress(StreamError):
+                async for chunk in stream:
+                    if action == "break":
+                        return []
+                    read.apply([chunk])
+            return [read]
+        if action != "wait":
+            await anyio.sleep(self._chance.uniform(0, 3))
+            getattr(stream, action)()
+        return []
+
+
+def _outcome(stream: Stream, texts: set[str], answer: str) -> str:
+    if stream.status is Status.DONE:
+        return "right" if texts == {answer} else "WRONG"
+    if stream.status is Status.ABORTED:
+        return "aborted"
+    return (
+        "refused with a 400" if getattr(stream.error, "status", None) == 400 else f"FAILED: {stream.error!r}"
+    )
+
+
+async def soak(restarting: Server, continuing: Server, seconds: float) -> bool:
+    await anyio.sleep(0)
+    before, cpu, samples = Sample.take(), time.process_time(), []
+    async with AsyncExitStack() as stack:
+        models = []
+        for preset in (*RESTARTING, *CONTINUING):
+            server = restarting if preset in RESTARTING else continuing
+            llm = Client(
+                f"{preset}:m", base_url=server.url, api_key="k", timeouts=Timeouts(idle=3, first_chunk=5)
+            )
+            models.append((await stack.enter_async_context(llm), server))
+        users = Users(models)
+        queue = await stack.enter_async_context(StreamQueue(STREAMS - 10, on_flush=users.on_flush))
+        end = anyio.current_time() + seconds
+        async with anyio.create_task_group() as tasks:
+            for _ in range(STREAMS):
+                tasks.start_soon(users.ask_until, queue, end)
+            while anyio.current_time() < end:
+                samples.append(Sample.take())
+                await anyio.sleep(1)
+        retries = sum(queue.statistics().retries.values())
+    share = (time.process_time() - cpu) / seconds
+    print(
+        f"{users.outcomes.total():,} streams and {retries:,} retries in {seconds:g} s: {share:.0%} of a core"
+    )
+    print(", ".join(f"{count:,} {outcome}" for outcome, count in users.outcomes.most_common()), end="\n\n")
+    flat = report(before, samples, Sample.take())
+    return flat and not any(outcome.startswith(("WRONG", "FAILED")) for outcome in users.outcomes)
+
+
+def report(before: Sample, samples: list[Sample], after: Sample) -> bool:
+    size = len(samples) // 5
+    fifths = [Sample.median(samples[at : at + size]) for at in range(0, 5 * size, size)]
+    rows = {"Before": before, **{f"Fifth {n}": each for n, each in enumerate(fifths, 1)}, "After": after}
+    table(
+        ["Median", "RSS", "Python blocks", "Descriptors", "Tasks"],
+        (
+            [name, f"{each.megabytes:.1f} MB", f"{each.python_blocks:,}", *each[2:]]
+            for name, each in rows.items()
+        ),
+    )
+    verdicts = []
+    for name, early, late, allowed in zip(Sample._fields, fifths[1], fifths[4], ALLOWED_GROWTH, strict=True):
+        verdicts.append(late - early <= allowed)
+        verdict = "flat" if verdicts[-1] else "GROWING"
+        print(f"{name}: {verdict} ({late - early:+.1f} from fifth 2 to 5; {allowed:,} allowed)")
+    released = (after.descriptors, after.tasks) == (before.descriptors, before.tasks)
+    print("All descriptors and tasks were released." if released else "Descriptors or tasks were LEFT OVER.")
+    return released and (all(verdicts) or len(samples) < SECONDS_TO_SETTLE)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=15)
+    parser.add_argument("--loop", choices=["asyncio", "uvloop", "trio"], default="asyncio")
+    parser.add_argument("--quick", action="store_true", help="15 seconds: too short for memory to settle")
+    args = parser.parse_args()
+    # A client that continues rightly keeps a reworded attempt, so only the others meet those faults.
+    with (
+        Server(**LOAD, fault_kinds=(*FAULTS, "different_retry", "shorter_retry")) as restarting,
+        Server(**LOAD, fault_kinds=FAULTS) as continuing,
+    ):
+        assert restarting.ca_file and continuing.ca_file
+        with open(restarting.ca_file, "a") as authorities:
+            authorities.write(Path(continuing.ca_file).read_text())
+        trust(restarting)
+        if not run_on(args.loop, soak, restarting, continuing, 15 if args.quick else args.minutes * 60):
+            raise SystemExit(1)
+
+
+if __name__ == "__main__":
+    main()
