@@ -38,7 +38,9 @@ _FORBID_CONTINUING = (
 )
 
 _PROBE_PROMPT = "Count from 1 to 20, separated by commas."
-_PROBE_PREFIX = "Here goes: 1, 2, 3, 4,"  # no model would begin so by itself, so a repeat is an echo
+_PROBE_PREFIX = "Here goes: 1, 2, 3, 4,"
+# Too few to write the prefix again, as a model that takes it for an earlier turn does: a repeat is an echo.
+_PROBE_TOKENS = 4
 _PROBE_POLICY = Policy(Retry(stop=lambda state: state.attempt_number >= 3), Timeouts(total=60))
 _PROBE_AGAIN = 30.0
 
@@ -144,7 +146,7 @@ async def probe(transport: Transport, endpoint: Endpoint) -> Way | None:
     async with endpoint.probing:
         if endpoint.prefill_way is None and anyio.current_time() >= endpoint.next_probe_at:
             sink = Sink("prefill-probe", StreamState(), Turns())
-            turns, params = [Message("user", _PROBE_PROMPT)], {"max_tokens": 16, "temperature": 0}
+            turns, params = [Message("user", _PROBE_PROMPT)], {"max_tokens": _PROBE_TOKENS, "temperature": 0}
             try:
                 await OneRoute(_PROBE_POLICY, _ProbeRoute(transport, endpoint, turns, params, sink)).run(sink)
                 endpoint.prefill_way = _way_shown_by(sink.state.text)

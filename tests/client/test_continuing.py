@@ -33,6 +33,13 @@ async def test_auto_is_right_whatever_the_endpoint_does_with_a_prefill(simulator
         )
 
 
+async def test_a_model_that_copies_the_prefill_is_not_taken_for_an_echo(simulator, monkeypatch):
+    copy = ["Here", " goes", ":", " 1", ",", " 2", ",", " 3", ",", " 4", ",", " 5", ",", " 6"]
+    monkeypatch.setattr("streamkit_engine.testing.answers.answer", lambda options, prompt: copy[:])
+    async with client(simulator(prefill="ignore"), "llamacpp") as llm:
+        assert await llm.probe_prefill() == "unsupported"
+
+
 async def test_each_vendor_is_asked_in_its_own_way(simulator):
     sim = simulator(faults=lambda request: CUT if request.prompt == "hi" and request.prefix is None else None)
     await ask(sim, "vllm")
