@@ -1,8 +1,9 @@
 """One task drives every transfer, through libcurl's multi interface.
 
 Tokens arrive one to a packet, and waking for each costs far more than decoding it. So under load
-the sockets that are past their first token are read once a tick. Handshakes and first tokens never
-wait, nor does anything while only a few streams flow.
+the sockets that are past their first token are read once a tick, and under heavy load one that was
+just read sits out the next tick. Handshakes and first tokens never wait, nor does anything while
+only a few streams flow.
 """
 
 import math
@@ -20,6 +21,7 @@ from ..tasks import loop_clock, next_tick, task_group
 from .transfer import Request, Transfer, curl_error, shared_options
 
 _FEW = 8
+_MANY = 100
 _SPARE_DESCRIPTORS = 64
 _POLL_WITHOUT_EPOLL = 0.002
 _INTEREST = {
@@ -35,6 +37,7 @@ class Transport(anyio.AsyncContextManagerMixin):
         self._few = _FEW if batch else math.inf
         self._transfers: dict[pycurl.Curl, Transfer] = {}
         self._touched: list[Transfer] = []
+        self._just_read: set[int] = set()
         self._flowing = 0
         self._timer = math.inf
         self._batching = False
@@ -134,8 +137,12 @@ class Transport(anyio.AsyncContextManagerMixin):
     def _serve_lazy(self) -> bool:
         act = self._multi.socket_action
         ready = _ready(self._lazy)
+        resting = self._just_read if self._batching and self._flowing > _MANY else ()
+        self._just_read = read = set()
         for key, events in ready:
-            act(key.fd, events)
+            if (fd := key[1]) not in resting:
+                act(fd, events)
+                read.add(fd)
         self._deliver()
         return bool(ready)
 
