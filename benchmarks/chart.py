@@ -1,4 +1,4 @@
-"""Draw the README's chart from `python -m benchmarks.headline --save FILE`: `python -m benchmarks.chart FILE`."""
+"""`python -m benchmarks.chart FILE` draws the README's chart from `benchmarks.headline --save FILE`."""
 
 import json
 import sys
