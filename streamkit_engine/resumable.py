@@ -180,7 +180,7 @@ class _Attempts:
             error = await self._attempt(route, plan)
             if self.finished:
                 return
-            if error is None:  # stopped while the source never awaited: let the cancellation in
+            if error is None or sink.stopped:  # the source never awaited, or hid the cancellation: let it in
                 await anyio.sleep_forever()
             assert error
             self._error, known, now = error, classify(error), anyio.current_time()

@@ -25,7 +25,7 @@ from .statistics import Statistics, Tally
 from .stream import Stream, Update
 from .tick import Tick
 
-_LAST_FLUSH = 5.0  # seconds that an async on_flush may still take once the block has failed
+_LAST_FLUSH = 5.0  # seconds that the journal, and then on_flush, may still take once the block has failed
 
 
 class Options(TypedDict, total=False):
@@ -77,6 +77,7 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
         self._numbers = itertools.count(1)
         self._submitters = anyio.Lock(fast_acquire=True)
         self._callbacks_running = 0
+        self._unheard: deque[tuple[Stream, list[Chunk]]] = deque()
         self._active: Scheduler | None = None
 
     @asynccontextmanager
@@ -85,18 +86,13 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
             raise RuntimeError("a StreamQueue can be entered only once")
         async with task_group() as self._tasks:
             self._active = scheduler = self._assemble(self._tasks)
-            flushing = anyio.CancelScope(shield=True)
-            self._tasks.start_soon(self._run_ticks, flushing)
+            for tick in self._ticks:
+                self._tasks.start_soon(tick.run)
             try:
                 yield self
                 await self._wait_for_all()
-            except BaseException:
-                flushing.deadline = anyio.current_time() + _LAST_FLUSH
-                raise
             finally:
-                scheduler.close()
-                if self._ticks:
-                    self._ticks[0].close()
+                await self._close(scheduler)
 
     def _assemble(self, tasks: TaskGroup) -> Scheduler:
         scheduler = Scheduler(tasks, self._slots, self._tally, self._journal)
@@ -118,22 +114,28 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
             scheduler.on_finished.append(Telemetry().record)
         return scheduler
 
-    async def _run_ticks(self, scope: anyio.CancelScope) -> None:
-        """The journal closes first: the endings that it stores are the flush's last updates."""
-
-        async def run_then_close_next(tick: Tick[Stream], following: list[Tick[Stream]]) -> None:
-            await tick.run()
-            for each in following:
-                each.close()
-
-        with scope:
-            async with task_group() as group:
-                for index, tick in enumerate(self._ticks, 1):
-                    group.start_soon(run_then_close_next, tick, self._ticks[index : index + 1])
-
     async def _wait_for_all(self) -> None:
-        while not self._scheduler.idle or self._callbacks_running:
-            await self._scheduler.changed.wait()
+        """The last `on_flush` is waited for too, since it may add streams."""
+        while True:
+            if not self._scheduler.idle or self._callbacks_running:
+                await self._scheduler.changed.wait()
+            elif busy := [tick for tick in self._ticks if tick.busy]:
+                await busy[0].rush()
+            else:
+                return
+
+    async def _close(self, scheduler: Scheduler) -> None:
+        """The journal goes first: the endings that it stores are the flush's last updates."""
+        try:
+            scheduler.close()
+            for tick in self._ticks:
+                with anyio.move_on_after(_LAST_FLUSH, shield=True):
+                    while tick.busy:
+                        await tick.rush()
+                scheduler.abort_unstored()
+        finally:
+            for tick in self._ticks:
+                tick.stop()
 
     @property
     def _scheduler(self) -> Scheduler:
@@ -230,10 +232,18 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
             await flushed
 
     def _call_on_chunk(self, stream: Stream, chunks: list[Chunk]) -> None:
+        if not (on_chunk := self._on_chunk):
+            return
+        unheard = self._unheard
+        unheard.append((stream, chunks))
+        if len(unheard) > 1:  # on_chunk itself caused these, and must first hear the rest of its batch
+            return
         try:
-            for chunk in chunks:
-                if self._on_chunk:
-                    self._on_chunk(stream, chunk)
+            while unheard:
+                stream, chunks = unheard[0]
+                for chunk in chunks:
+                    on_chunk(stream, chunk)
+                unheard.popleft()
         except Exception as error:
             self._on_chunk = None
             self._scheduler.crash(error)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import anyio
+from anyio.abc import TaskGroup
 
 from ..chunks import Chunk, join_adjacent
 from ..status import Status
@@ -18,12 +19,13 @@ _UNFINISHED = {status: Status.PENDING if status.finished else status for status 
 
 
 class Recorder:
-    def __init__(self, journal: Journal, on_lost: Callable[[Stream], None]) -> None:
+    def __init__(self, journal: Journal, tasks: TaskGroup, on_lost: Callable[[Stream], None]) -> None:
         self.tick: Tick[Stream] = Tick(self._write)
         self._journal = journal
+        self._tasks = tasks
         self._on_lost = on_lost
         self._one_call = anyio.Lock(fast_acquire=True)
-        self._claims: list[tuple[Claim, list[Entry | None]]] = []
+        self._claims: dict[str, tuple[Claim, list[Entry | None]]] = {}
         self._claimed = Signal()
         self._memos: dict[Stream, dict[str, Any]] = {}
         self._endings: dict[Stream, tuple[Status, Callable[[], None]]] = {}
@@ -34,30 +36,29 @@ class Recorder:
         self._written = Signal()
 
     async def claim(self, claim: Claim) -> Entry | None:
-        """The first to come asks for all who have come by the time that it gets the journal."""
+        """Streams that start together share one call, made by a task that none of them can cancel."""
         while claim.id in self._leaving:  # or the old run's text would land in the new one
             await self._written.wait()
+        await (
+            anyio.lowlevel.checkpoint_if_cancelled()
+        )  # a stopped run must not displace its successor's claim
+        if not self._claims:
+            self._tasks.start_soon(self._claim_for_all)
         answer: list[Entry | None] = []
-        self._claims.append((claim, answer))
-        with anyio.CancelScope(shield=True):  # others depend on this call
-            # The others stay off the lock, or a write would wait a round of the loop for each of them.
-            await (self._claim_for_all() if len(self._claims) == 1 else self._claimed.wait())
-        if not answer:  # the journal has failed, which ends the queue: this stream must not start
-            await anyio.sleep_forever()
+        self._claims[claim.id] = (claim, answer)
+        while not answer:  # none comes from a journal that has failed, and that ends the queue
+            await self._claimed.wait()
         return answer[0]
 
     async def _claim_for_all(self) -> None:
-        self._claimed = claimed = Signal()
-        try:
-            await anyio.lowlevel.checkpoint()  # let the streams that start together gather
-            async with self._one_call:
-                claims, self._claims = self._claims, []
-                with self._first_failure_only():
-                    found = await self._journal.claim([claim for claim, _ in claims])
-                    for (_, waiting), entry in zip(claims, found, strict=True):
-                        waiting.append(entry)
-        finally:
-            claimed.notify()
+        await anyio.lowlevel.checkpoint()  # let them gather
+        async with self._one_call:
+            claims, self._claims = self._claims.values(), {}
+            with self._first_failure_only():
+                found = await self._journal.claim([claim for claim, _ in claims])
+                for (_, answer), entry in zip(claims, found, strict=True):
+                    answer.append(entry)
+        self._claimed.notify()
 
     @contextmanager
     def _first_failure_only(self) -> Iterator[None]:
@@ -78,6 +79,12 @@ class Recorder:
         stream._recorded = False
         if (last := self._writes_begun + self.tick.holds(stream)) > self._writes_done:
             self._leaving[stream.id] = max(last, self._leaving.get(stream.id, 0))
+
+    def forget(self, stream: Stream) -> None:
+        """Drop all of the stream that is not yet written."""
+        self.tick.discard(stream)
+        self._memos.pop(stream, None)
+        self._endings.pop(stream, None)
 
     def remember(self, stream: Stream, key: str, value: Any) -> None:
         self._memos.setdefault(stream, {})[key] = value
@@ -101,7 +108,7 @@ class Recorder:
             return
         self._writes_begun += 1
         memos, self._memos = self._memos, {}
-        endings, self._endings = self._endings, {}
+        endings = dict(self._endings)
         entries = [
             Entry(
                 stream.id,
@@ -121,10 +128,14 @@ class Recorder:
             return
         for stream in changes if lost else ():
             if stream.id in lost:
-                endings.pop(stream, None)
+                self.forget(stream)
                 self._on_lost(stream)
-        for _, report in endings.values():
-            report()
+        for stream, (_, report) in endings.items():
+            if self._endings.pop(stream, None):
+                report()
         self._writes_done += 1
-        self._leaving = {id: last for id, last in self._leaving.items() if last > self._writes_done}
+        coming = self.tick.waiting  # `forget` may have dropped all that the next write was to hold
+        self._leaving = {
+            id: last for id, last in self._leaving.items() if coming and last > self._writes_done
+        }
         self._written.notify()

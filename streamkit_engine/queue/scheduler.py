@@ -36,7 +36,7 @@ class Scheduler:
         self.tally = tally
         self.clock = loop_clock()
         self.turns = Turns()
-        self.recorder = Recorder(journal, self._lose) if journal is not None else None
+        self.recorder = Recorder(journal, tasks, self._lose) if journal is not None else None
         self.spending: Spending | None = None
         self.listeners: tuple[Listener, ...] = (self.recorder.listen,) if self.recorder else ()
         self.on_first_chunk: Callable[[], None] | None = None
@@ -245,6 +245,14 @@ class Scheduler:
             self.hand_over(stream)
         for run in self._runs:
             run.stop()
+
+    def abort_unstored(self) -> None:
+        """After `close`: end the streams whose endings a failed journal will never store."""
+        for stream in list(self.unfinished.values()):
+            if self.recorder:
+                self.recorder.forget(stream)
+            stream._recorded = stream._ending = False
+            self.abort(stream)
 
     def crash(self, error: Exception) -> None:
         """Raise a callback's error out of the queue's block, from whichever task it happened in."""

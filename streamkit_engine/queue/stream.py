@@ -206,7 +206,8 @@ class _Reader:
             stream._changed.notify()
 
         self._listen = listen
-        stream._listeners += (listen,)
+        # Ahead of those that may end or restart the stream, or it would hear that before the chunks.
+        stream._listeners = (listen, *stream._listeners)
 
     def __del__(self) -> None:
         self._stream._listeners = tuple(each for each in self._stream._listeners if each is not self._listen)

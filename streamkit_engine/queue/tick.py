@@ -23,8 +23,11 @@ class Tick(Generic[Key]):
         self._changes: dict[Key, list[Chunk]] = {}
         self._wake = Signal()
         self._hurried = False
-        self._closing = False
+        self._rushed = False
+        self._delivering = False
+        self._delivered = Signal()
         self._nap = anyio.CancelScope()
+        self._life = anyio.CancelScope(shield=True)  # a block that fails still gets its last delivery
 
     def add(self, key: Key, chunks: list[Chunk]) -> None:
         waiting = self._changes.get(key)
@@ -38,25 +41,49 @@ class Tick(Generic[Key]):
     def holds(self, key: Key) -> bool:
         return key in self._changes
 
+    @property
+    def waiting(self) -> bool:
+        return bool(self._changes)
+
+    def discard(self, key: Key) -> None:
+        self._changes.pop(key, None)
+
     def hurry(self) -> None:
         """Deliver now, unless the last delivery was less than a tick ago."""
         self._hurried = True
         self._wake.notify()
 
-    def close(self) -> None:
-        """Have `run` deliver what is left and return."""
-        self._closing = True
+    @property
+    def busy(self) -> bool:
+        return bool(self._changes or self._delivering) and not self._life.cancel_called
+
+    async def rush(self) -> None:
+        """Wait for one delivery, made without waiting for the tick. Only while `busy`."""
+        self._rushed = True
         self._nap.cancel()
         self._wake.notify()
+        await self._delivered.wait()
+
+    def stop(self) -> None:
+        self._life.cancel()
+        self._delivered.notify()
 
     async def run(self) -> None:
-        while self._changes or not self._closing:
+        """Deliver until `stop`, which no outer cancellation replaces."""
+        try:
+            with self._life:
+                await self._run()
+        finally:
+            self.stop()
+
+    async def _run(self) -> None:
+        while True:
             if not self._changes:
                 self._hurried = False
                 await self._wake.wait()
                 continue
             due = next_tick(anyio.current_time()) + _AFTER_READING
-            if not (self._hurried or self._closing):
+            if not (self._hurried or self._rushed):
                 with anyio.move_on_at(due):
                     await self._wake.wait()
             if due > (now := anyio.current_time()):
@@ -66,9 +93,12 @@ class Tick(Generic[Key]):
     async def _run_while_busy(self, due: float) -> None:
         while self._changes:
             changes, self._changes = self._changes, {}
+            self._delivering, self._rushed = True, False
             await self._deliver(changes)
+            self._delivering = False
+            self._delivered.notify()
             del changes  # or finished streams would stay alive until the next delivery
-            if self._closing:
+            if self._rushed:
                 continue
             due = max(due + TICK, next_tick(anyio.current_time() - TICK) + _AFTER_READING)
             with anyio.CancelScope() as self._nap:
