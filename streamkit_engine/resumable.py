@@ -135,6 +135,7 @@ class _Attempts:
         self._routes = routes
         self._sink = sink
         self._deadline = deadline
+        self._identity = object()  # ids repeat from queue to queue, and queues share limits
         self._index = 0
         self._join: Join | None = None
         self._error: BaseException | None = None
@@ -244,7 +245,7 @@ class _Attempts:
         if limits:
             try:
                 hold = route is self._routes[-1]
-                ticket = await limits.admit(sink.id, route.input_tokens, route.max_tokens, hold=hold)
+                ticket = await limits.admit(self._identity, route.input_tokens, route.max_tokens, hold=hold)
             except Exception as halt:
                 return halt
 

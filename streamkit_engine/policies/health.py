@@ -1,6 +1,7 @@
 """Whether an endpoint is up, down or hopeless."""
 
 import math
+from collections.abc import Hashable
 from logging import INFO, WARNING
 
 from ..chunks import Error
@@ -9,6 +10,7 @@ from ..log import log
 from .tickets import Streak, Ticket
 
 _STREAK = 8
+_SUSPECTS = 4096
 _FIRST_CONTACT = 3.0  # how long an endpoint that has never answered may take to come up
 _FIRST_PROBE = 0.25
 _LAST_PROBE = 2.0
@@ -22,6 +24,9 @@ class Health:
         self.free_at = -math.inf
         self._max_wait = max_wait
         self._streak = Streak(_STREAK)
+        # Streams that have failed since their last answer. Their retries fail together at the end of a
+        # job if their prompts are the cause, so only a first failure is a sign of an outage.
+        self._suspects: dict[Hashable, None] = {}
         self._issued = 0
         self._changed = 0  # requests up to this serial say nothing about the present state
         self._probe_gap = _FIRST_PROBE
@@ -29,6 +34,7 @@ class Health:
         self._has_served = False
         self._failing_since: float | None = None
         self._failed_at = -math.inf
+        self._refusal: str | None = None  # that a streak of requests met, before any was served
         self._halt: Error | None = None
         self._halted_until = -math.inf
 
@@ -43,12 +49,15 @@ class Health:
             self.free_at = ticket.sent_at + self._probe_gap
 
     def served(self, ticket: Ticket) -> None:
-        self._has_answered = self._has_served = True
-        if ticket.serial > self._changed:
+        self._suspects.pop(ticket.stream, None)
+        doubted = self._refusal is not None
+        self._has_answered, self._has_served, self._refusal = True, True, None
+        if ticket.serial > self._changed or (doubted and not self._halt):
             self._failing_since = None
             if self.down:
                 log(INFO, "endpoint.up")
                 self.down, self.free_at, self._changed, self._halt = False, -math.inf, self._issued, None
+                self._suspects.clear()
 
     def trip(self, now: float) -> None:
         if not self.down:
@@ -63,12 +72,26 @@ class Health:
         elif not error.retryable:
             wrong_address = isinstance(error, ConnectFailed) or error.status in (403, 404, 405)
             if wrong_address and not self._has_served and (self._streak.add(ticket) or self.down):
-                self._stop(Unavailable(f"the endpoint refuses every request: {error}"), now)
+                self._refusal = str(error)
+                self.trip(now)
         elif ticket.serial > self._changed:
-            if outage and self._streak.add(ticket):
+            if outage and self._streak.add(ticket, counts=self._is_first_failure(ticket)):
                 self.trip(now)
             if not ticket.answered:
                 self._keep_failing(ticket, error, now)
+
+    def all_answered(self, now: float) -> None:
+        """Refusals come back sooner than answers, so only now is it known that there were no answers."""
+        if self._refusal is not None:
+            self._stop(Unavailable(f"the endpoint refuses every request: {self._refusal}"), now)
+            self._refusal = None
+
+    def _is_first_failure(self, ticket: Ticket) -> bool:
+        first = ticket.stream not in self._suspects
+        self._suspects[ticket.stream] = None
+        if len(self._suspects) > _SUSPECTS:
+            del self._suspects[next(iter(self._suspects))]
+        return first
 
     def _keep_failing(self, ticket: Ticket, error: StreamError, now: float) -> None:
         self._has_answered |= isinstance(error, ProviderError)

@@ -1,7 +1,7 @@
 """What makes the streams of one endpoint act together: one line to wait in, and one view of its state."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Protocol
 
 import anyio
@@ -45,12 +45,18 @@ class Limits:
             if value is not None and not value > 0:
                 raise ConfigError(f"{name} must be above 0; got {value}")
         self.rpm, self.tpm, self.max_wait = rpm, tpm, max_wait
-        self._requests = Quota(rpm or math.inf)
-        self._tokens = Quota(tpm or math.inf)
+        self.shared: SharedLimits | None = None
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._backend: object = None
+        self._issued_at = -math.inf
+        self._requests = Quota(self.rpm or math.inf)
+        self._tokens = Quota(self.tpm or math.inf)
         self._announced_requests = Announced("requests")
         self._announced_tokens = Announced("tokens")
         self._pace = Pace()
-        self._health = Health(max_wait)
+        self._health = Health(self.max_wait)
         self._line = anyio.Lock(fast_acquire=True)
         self._changed = Signal()
         self._issued = 0
@@ -59,7 +65,6 @@ class Limits:
         self._unanswered = 0
         self._burst = _OPENING_BURST
         self._burst_at = -math.inf
-        self.shared: SharedLimits | None = None
 
     @property
     def down(self) -> bool:
@@ -82,12 +87,17 @@ class Limits:
         return self._health.halt(anyio.current_time())
 
     async def admit(
-        self, stream: str, input_tokens: int = 0, max_tokens: int | None = None, *, hold: bool = True
+        self, stream: Hashable, input_tokens: int = 0, max_tokens: int | None = None, *, hold: bool = True
     ) -> Ticket:
         """Wait for this request's turn. Every ticket must be handed back to `settle`.
 
         Without `hold`, an outage raises `Unavailable` at once, for a stream that has a fallback.
         """
+        # Each run of trio has a clock of its own, on which our moments may lie hours ahead.
+        backend = anyio.get_cancelled_exc_class()
+        if self._backend not in (None, backend) or anyio.current_time() < self._issued_at:
+            self._start_afresh()
+        self._backend = backend
         if not hold and self.down:
             raise self._not_held()
         async with self._line:
@@ -125,12 +135,13 @@ class Limits:
             with anyio.move_on_at(free_at):
                 await self._changed.wait()
 
-    def _issue(self, stream: str, tokens: int) -> Ticket:
+    def _issue(self, stream: Hashable, tokens: int) -> Ticket:
         now = anyio.current_time()
         if not self._unanswered:
             self._burst_at = now
         self._unanswered += 1
         self._issued += 1
+        self._issued_at = now
         self._tokens_issued += tokens
         ticket = Ticket(self._issued, stream, now, tokens, self._tokens_issued)
         self._requests.spend(1, now)
@@ -171,6 +182,8 @@ class Limits:
             if limited and self._pace.shut:
                 self._health.trip(now)
         self._mark_answered(ticket)
+        if not self._unanswered:
+            self._health.all_answered(now)
 
     def _correct(self, ticket: Ticket, tokens: int) -> None:
         self._tokens.correct(ticket.tokens, tokens)

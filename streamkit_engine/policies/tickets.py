@@ -1,5 +1,6 @@
 """The requests sent to one endpoint, numbered in the order of sending."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 
@@ -8,7 +9,8 @@ class Ticket:
     """Permission for one request."""
 
     serial: int
-    stream: str
+    stream: Hashable
+    """The same for all attempts of one stream, and for no other's."""
     sent_at: float
     tokens: int
     """What the request was expected to cost."""
@@ -26,12 +28,12 @@ class Streak:
 
     def __init__(self, length: int) -> None:
         self._length = length
-        self._failed: dict[int, str] = {}
+        self._failed: dict[int, Hashable] = {}
 
-    def add(self, ticket: Ticket) -> bool:
-        """Note a failure, and say whether it is part of a streak."""
+    def add(self, ticket: Ticket, *, counts: bool = True) -> bool:
+        """Note a failure, and say whether it is part of a streak. One that does not count breaks none."""
         failed = self._failed
-        failed[ticket.serial] = ticket.stream
+        failed[ticket.serial] = ticket.stream if counts else None
         if len(failed) > 1024:
             del failed[next(iter(failed))]
         streams = set()
@@ -40,4 +42,4 @@ class Streak:
                 if serial not in failed:
                     break
                 streams.add(failed[serial])
-        return len(streams) >= self._length
+        return len(streams - {None}) >= self._length

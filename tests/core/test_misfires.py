@@ -1,0 +1,63 @@
+"""The fleet's policies must act on an endpoint's troubles, and on nothing else."""
+
+import anyio
+import pytest
+import trio.testing
+
+from streamkit_engine import Limits, StreamQueue, resumable
+from streamkit_engine.errors import ProviderError
+from tests.scripts import answer, finished, script
+
+pytestmark = pytest.mark.anyio
+
+
+async def job(factories):
+    limits = Limits()
+    async with StreamQueue(None) as queue:
+        return [queue.enqueue(resumable(factory, limits=limits)) for factory in factories]
+
+
+@pytest.mark.parametrize("first_token", [0.1, 5])
+async def test_prompts_that_always_fail_are_no_outage(first_token):
+    poison, began = script(0.02, ProviderError("bad prompt", status=500)), anyio.current_time()
+    streams = await job(answer(first_token, "a") if n % 10 else poison for n in range(300))
+    assert {(type(stream.error), stream.attempts) for stream in streams[::10]} == {(ProviderError, 6)}
+    assert anyio.current_time() - began < 17
+
+
+async def test_a_run_of_refused_prompts_does_not_stop_the_others():
+    flagged, began = script(0.02, ProviderError("flagged", status=403, retryable=False)), anyio.current_time()
+    streams = await job(flagged if 5 <= n < 15 else answer(1, "a") for n in range(200))
+    assert sum(stream.status == "done" for stream in streams) == 190
+    assert anyio.current_time() - began < 4
+
+
+async def test_streams_of_separate_queues_act_together_although_their_ids_are_equal():
+    limits, began, streams = Limits(), anyio.current_time(), []
+
+    def start():
+        down = anyio.current_time() - began < 20
+        return (script(0.02, ProviderError("down", status=503)) if down else answer("a"))()
+
+    async def ask():
+        streams.append(await finished(resumable(start, limits=limits)))
+
+    async with anyio.create_task_group() as tasks:
+        for _ in range(100):
+            tasks.start_soon(ask)
+    assert {stream.status for stream in streams} == {"done"}
+    assert sum(stream.attempts for stream in streams) < 160
+
+
+def test_limits_outlive_an_event_loop():
+    source = resumable(answer("a"), limits=Limits())
+
+    async def ask():
+        with anyio.fail_after(5):
+            assert (await finished(source)).text == "a"
+
+    for start in 10_000, 0:  # each run of trio starts its clock somewhere else
+        clock = trio.testing.MockClock(autojump_threshold=0)
+        clock.jump(start)
+        trio.run(ask, clock=clock)
+    anyio.run(ask)
