@@ -7,19 +7,23 @@ One task creates, iterates and closes it, inside the attempt's one cancel scope:
 import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from time import monotonic
-from typing import Any, get_args
+from typing import Any, get_args, get_type_hints
 
 import anyio
 from anyio.lowlevel import cancel_shielded_checkpoint
 
 from .adapters import Decoded
 from .adapters.closing import close_source
-from .chunks import Chunk
+from .chunks import Chunk, Text
 from .errors import SourceError
 from .intake import Intake
 from .tasks import peel
 
-_CHUNK_TYPES = frozenset(get_args(Chunk))
+# msgspec checks nothing on construction, and one `Text(None)` would break the flush of every stream.
+_PLAIN_FIELDS = {
+    kind: [(name, hint) for name, hint in get_type_hints(kind).items() if hint in (str, int)]
+    for kind in get_args(Chunk)
+}
 _PULLS_AFTER_STOP = 1000
 
 
@@ -43,6 +47,16 @@ async def drive(factory: Callable[[], Any], intake: Intake, deadline: float) -> 
         intake.fail(peel(error))
 
 
+def _flaw(item: object) -> str | None:
+    kind = type(item)
+    if kind not in _PLAIN_FIELDS:
+        return f"a source must yield chunks such as Text(...), not {kind.__name__}"
+    for name, hint in _PLAIN_FIELDS[kind]:
+        if not isinstance(value := getattr(item, name), hint):
+            return f"{kind.__name__}.{name} must be of type {hint.__name__}, not {type(value).__name__}"
+    return None
+
+
 async def _iterate(iterable: AsyncIterable[Any], intake: Intake, deadline: float) -> None:
     decoder = iterable.decoder if isinstance(iterable, Decoded) else None
     iterator: AsyncIterator[Any] = iterable.batches() if isinstance(iterable, Decoded) else aiter(iterable)
@@ -50,13 +64,14 @@ async def _iterate(iterable: AsyncIterable[Any], intake: Intake, deadline: float
     unwanted = 0
     try:
         async for item in iterator:
-            if type(item) in _CHUNK_TYPES:
+            if type(item) is Text and type(item.delta) is str:
                 intake.push([item])
-            elif decoder is None:
-                kind = type(item).__name__
-                intake.fail(SourceError(f"a source must yield chunks such as Text(...), not {kind}"))
-            else:
+            elif decoder is not None:
                 intake.push_decoded(decoder, item)
+            elif flaw := _flaw(item):
+                intake.fail(SourceError(flaw))
+            else:
+                intake.push([item])
 
             if intake.ended:
                 # Pull on, so that the cancellation unwinds nested generators from the inside. Leaving

@@ -37,6 +37,10 @@ class Policy:
     on_retry: Callable[[Attempt], object] | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.retry, Retry):
+            raise ConfigError(f"retry= takes Retry(stop=stop_after_attempt(5), ...); got {self.retry!r}")
+        if not isinstance(self.timeouts, Timeouts):
+            raise ConfigError(f"timeouts= takes Timeouts(idle=30, ...); got {self.timeouts!r}")
         if self.hedge is not None and not self.hedge > 0:
             raise ConfigError(f"hedge is a delay in seconds, above 0; got {self.hedge}")
 

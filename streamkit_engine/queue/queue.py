@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
@@ -165,6 +166,8 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
         while that stays equal.
         """
         scheduler, source = self._scheduler, as_source(source)
+        if not isinstance(priority, int | float) or math.isnan(priority):
+            raise ConfigError(f"priority must be a number; got {priority!r}")
         if scheduler.recorder and request is None:
             request = source.request
             if request is None and id is None:
