@@ -1,0 +1,173 @@
+"""HTTP/2 and proxies, against servers written here rather than the simulator."""
+
+import json
+import select
+import socket
+import socketserver
+import ssl
+import threading
+from contextlib import contextmanager, suppress
+
+import h2.config
+import h2.connection
+import h2.events
+import h2.exceptions
+import pytest
+
+from streamkit_engine import Client, StreamQueue
+from streamkit_engine.errors import ConnectFailed, Unavailable
+from tests.client.asking import QUICKLY
+from tests.scripts import finished
+
+pytestmark = pytest.mark.anyio
+
+
+@contextmanager
+def serving(handle):
+    """A port on which `handle(socket)` is called in a thread for each connection."""
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            with suppress(OSError):
+                handle(self.request)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        try:
+            yield server.server_address[1]
+        finally:
+            server.shutdown()
+            thread.join()
+
+
+def event(text=None, reason=None):
+    choice = {"index": 0, "delta": {"content": text}, "finish_reason": reason}
+    return f"data: {json.dumps({'choices': [choice]})}\n\n".encode()
+
+
+def words(prompt):
+    return [f"{prompt}.{n} " for n in range(20)]
+
+
+class Http2:
+    """Answers with `words(prompt)`. The prompts `reset` and `cut` fail once, and `endless` never ends."""
+
+    def __init__(self, pem):
+        self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.tls.load_cert_chain(pem)
+        self.tls.set_alpn_protocols(["h2"])
+        self.connections, self.cancelled, self.faults = 0, 0, {"reset", "cut"}
+
+    def __call__(self, plain):
+        self.connections += 1
+        with self.tls.wrap_socket(plain, server_side=True) as peer:
+            link = h2.connection.H2Connection(h2.config.H2Configuration(client_side=False))
+            link.initiate_connection()
+            bodies, replies = {}, {}
+            while True:
+                peer.sendall(link.data_to_send())
+                if peer.pending() or select.select([peer], [], [], 0.003)[0]:
+                    if not (data := peer.recv(65536)):
+                        return
+                    for received in link.receive_data(data):
+                        with suppress(h2.exceptions.StreamClosedError):
+                            self.receive(link, received, bodies, replies)
+                elif not self.send(link, replies):
+                    return
+
+    def receive(self, link, received, bodies, replies):
+        id = getattr(received, "stream_id", None)
+        if isinstance(received, h2.events.DataReceived):
+            bodies[id] = bodies.get(id, b"") + received.data
+            link.acknowledge_received_data(received.flow_controlled_length, id)
+        elif isinstance(received, h2.events.StreamEnded):
+            prompt = json.loads(bodies.pop(id))["messages"][0]["content"]
+            link.send_headers(id, [(":status", "200"), ("content-type", "text/event-stream")])
+            replies[id] = (prompt, words(prompt))
+        elif isinstance(received, h2.events.StreamReset):
+            self.cancelled += bool(replies.pop(id, None))
+
+    def send(self, link, replies):
+        for id, (prompt, left) in list(replies.items()):
+            if prompt in self.faults and len(left) == 10:
+                self.faults.remove(prompt)
+                if prompt == "cut":
+                    return False
+                link.reset_stream(id)
+                del replies[id]
+            elif left:
+                link.send_data(id, event(left.pop(0)))
+            elif prompt != "endless":
+                link.send_data(id, event(reason="stop") + b"data: [DONE]\n\n", end_stream=True)
+                del replies[id]
+        return True
+
+
+@pytest.fixture
+def http2(certificate, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate[0]))
+    with serving(server := Http2(certificate[1])) as port:
+        server.port = port
+        yield server
+
+
+def client(server):
+    return Client("openai:m", base_url=f"https://127.0.0.1:{server.port}", http2=True, retry=QUICKLY)
+
+
+async def test_http2_streams_share_a_connection_and_fail_alone(http2):
+    prompts = ["reset", *map(str, range(60))]
+
+    def abort_endless(stream, chunk):
+        if stream.id.startswith("endless"):
+            stream.abort()
+
+    async with client(http2) as llm, StreamQueue(None, on_chunk=abort_endless) as queue:
+        aborted = [queue.enqueue(llm.source("endless"), id=f"endless{n}") for n in range(10)]
+        streams = [queue.enqueue(llm.source(prompt)) for prompt in prompts]
+    assert [stream.result().text for stream in streams] == ["".join(words(prompt)) for prompt in prompts]
+    assert [stream.attempts for stream in streams] == [2] + [1] * 60
+    assert {stream.status for stream in aborted} == {"aborted"}
+    assert (http2.connections, http2.cancelled) == (1, 10)
+
+
+async def test_a_cut_http2_connection_loses_no_stream(http2):
+    prompts = ["cut", *map(str, range(250))]
+    async with client(http2) as llm, StreamQueue(None) as queue:
+        streams = [queue.enqueue(llm.source(prompt)) for prompt in prompts]
+    assert [stream.result().text for stream in streams] == ["".join(words(prompt)) for prompt in prompts]
+    assert streams[0].attempts > 1
+
+
+def proxy(heads, port, status=200):
+    def tunnel(near):
+        heads.append(near.recv(65536))
+        near.sendall(b"HTTP/1.1 %d Said the proxy\r\n\r\n" % status)
+        if status == 200:
+            with socket.create_connection(("127.0.0.1", port)) as far:
+                while data := (ready := select.select([near, far], [], [])[0][0]).recv(65536):
+                    (far if ready is near else near).sendall(data)
+
+    return serving(tunnel)
+
+
+async def test_https_goes_through_a_connect_proxy_which_never_sees_the_key(http2, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-a-long-secret")
+    with proxy(heads := [], http2.port) as port:
+        monkeypatch.setenv("HTTPS_PROXY", f"http://127.0.0.1:{port}")
+        async with client(http2) as llm:
+            stream = await finished(llm.source("reset"))
+    assert stream.result().text == "".join(words("reset"))
+    assert len(heads) == 1 and heads[0].startswith(b"CONNECT 127.0.0.1:") and b"secret" not in heads[0]
+
+
+@pytest.mark.xfail(reason="the proxy's status is taken for the provider's", strict=True)
+@pytest.mark.parametrize("status", [401, 403, 407])
+async def test_a_proxy_that_refuses_is_named_as_the_cause(http2, monkeypatch, status):
+    with proxy([], http2.port, status) as port:
+        monkeypatch.setenv("HTTPS_PROXY", f"http://127.0.0.1:{port}")
+        async with client(http2) as llm:
+            stream = await finished(llm.source("hi"))
+    assert isinstance(stream.error, ConnectFailed | Unavailable)
+    assert "CONNECT" in str(stream.error)
