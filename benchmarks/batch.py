@@ -97,7 +97,7 @@ def scale(folder: str, args: argparse.Namespace) -> None:
         batches = [Batch(server, folder, size) for size in sizes]
         small, large = costs = [batch.run("--quiet") for batch in batches]
         requests = server.statistics().requests
-        again = statistics.median(batches[1].run("--quiet").seconds for _ in range(args.repeat))
+        again = sorted(batches[1].run("--quiet") for _ in range(args.repeat))[args.repeat // 2]
         assert server.statistics().requests == requests == sum(sizes)
     for size, cost in zip(sizes, costs, strict=True):
         print(f"{size:,} prompts: {cost.seconds:.1f} s, {cost.cpu:.1f} s of CPU, {cost.megabytes:.0f} MB")
@@ -105,7 +105,10 @@ def scale(folder: str, args: argparse.Namespace) -> None:
         f"ten times the prompts: {large.megabytes / small.megabytes:.2f}x the memory (target: at most 1.5x)"
     )
     print(f"ten times the prompts: {large.cpu / small.cpu:.1f}x the CPU (target: 10x)")
-    print(f"a finished job of {sizes[1]:,} rows is recognised in {again:.1f} s (target: under 10 s)")
+    print(
+        f"a finished job of {sizes[1]:,} rows is recognised in {again.seconds:.1f} s, "
+        f"{again.cpu:.1f} s of CPU (target: under 10 s)"
+    )
 
 
 def start(folder: str, args: argparse.Namespace) -> None:

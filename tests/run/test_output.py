@@ -130,3 +130,18 @@ def test_a_row_is_one_line_whatever_its_text(here):
     here.write(["one"])
     here.run()
     assert [row["text"] for row in here.read()] == ["a\u2028b\x85c\nd"]
+
+
+def test_a_complete_output_is_left_alone_until_something_that_it_shows_changes(here):
+    here.serve()
+    here.write([{"prompt": "one", "max_tokens": 2, "note": "a"}])
+    here.run()
+    written = os.stat("out.jsonl")
+    assert "1 cut by the token limit\nout.jsonl already holds the 1 row" in here.run().err
+    assert os.stat("out.jsonl").st_mtime_ns == written.st_mtime_ns
+    os.remove("out.jsonl")
+    assert (here.run().code, here.read()[0]["note"]) == (0, "a")
+    here.write([{"prompt": "one", "max_tokens": 2, "note": "b"}])
+    assert (here.run().code, here.read()[0]["note"]) == (0, "b")
+    assert (here.run("--output-format", "csv").code, table("out.jsonl")[0]["note"]) == (0, "b")
+    assert here.asked() == ["one"]

@@ -18,6 +18,7 @@ from .runner import Item, Outcome, Runner
 from .view import Tally, View, rows, say
 
 FAILED = 1
+_COMPLETE_NOTE = "run/complete"
 
 
 class Job:
@@ -37,18 +38,18 @@ class Job:
         self._printer = output if isinstance(output, OutputStream) and not args.output else None
         """Set if rows are written as they finish, not in order at the end."""
         self._printed = bytearray()
+        extension = os.path.splitext(args.output or "")[1][1:].lower()
+        self._format_name = args.output_format or (extension if extension in ("csv", "tsv") else "jsonl")
         self._format = self._make_format(open_ended=plan.total is None)
         self._whole, self._feeding, self._reading = (anyio.CancelScope() for _ in range(3))
-        self._begun = False
+        self._begun = self._was_complete = False
         self._interrupts = 0
         self._fatal: BaseException | None = None
         self._bad_input: ConfigError | None = None
         self._other_model_named = False
 
     def _make_format(self, *, open_ended: bool = False) -> JsonLines | Table:
-        extension = os.path.splitext(self._args.output or "")[1][1:].lower()
-        name = self._args.output_format or (extension if extension in ("csv", "tsv") else "jsonl")
-        return make_format(name, self._plan.columns, open_ended=open_ended)
+        return make_format(self._format_name, self._plan.columns, open_ended=open_ended)
 
     def interrupt(self) -> None:
         """Ctrl-C or SIGTERM. The third gives up even on writing the output."""
@@ -71,7 +72,9 @@ class Job:
             if self._plan.total is not None:
                 await self._plan.read(self._check_model)
             try:
-                await self._run_and_write()
+                self._was_complete = await self._is_complete()
+                if not self._was_complete:
+                    await self._run_and_write()
             except StreamkitError as error:
                 if not self._begun:
                     raise
@@ -80,14 +83,34 @@ class Job:
             self._view.summarise(self._tally)
         return self._conclude()
 
+    def _completion(self, output_digest: str | None) -> list[str | None]:
+        return [self._plan.digest.hexdigest(), self._format_name, output_digest]
+
+    async def _is_complete(self) -> bool:
+        """Every row is done, and the output already holds just these rows."""
+        plan, output = self._plan, self._output
+        if not (self._journal and isinstance(output, OutputFile) and plan.finished_before == plan.total):
+            return False
+        noted = await self._journal.note(_COMPLETE_NOTE)
+        if not noted or noted["of"] != self._completion(output.digest()):
+            return False
+        self._tally.counts[Status.DONE], self._tally.cut = plan.count, noted["cut"]
+        return True
+
+    async def _replace(self, output: OutputFile) -> None:
+        assert self._journal
+        digest = await output.replace(self._unwritten(), self._journal)
+        if self._tally.counts[Status.DONE] == self._plan.total:
+            note = {"of": self._completion(digest), "cut": self._tally.cut}
+            await self._journal.write_notes({_COMPLETE_NOTE: note})
+
     async def _run_and_write(self) -> None:
         async with task_group() as writing:
             if isinstance(self._output, OutputStream):
                 writing.start_soon(self._output.run, self._view.print_rows)
             await self._run_rows()
             if isinstance(self._output, OutputFile):
-                assert self._journal
-                await self._output.replace(self._unwritten(), self._journal)
+                await self._replace(self._output)
                 return
             async for page in self._unwritten():
                 self._output.add(page)
@@ -167,7 +190,8 @@ class Job:
         if self._bad_input:
             say(f"streamkit: {self._bad_input}")
         if isinstance(self._output, OutputFile) and not (cut_short or self._args.quiet):
-            say(f"Wrote {rows(tally.counts.total())} to {self._output.name}")
+            name, count = self._output.name, rows(tally.counts.total())
+            say(f"{name} already holds the {count}" if self._was_complete else f"Wrote {count} to {name}")
         unfinished = cut_short or tally.counts[Status.PENDING] or self._plan.total is None
         if self._resumable and (unfinished or tally.failed):
             say(f"Run the same command again to {'carry on' if unfinished else 'retry what failed'}.")

@@ -99,13 +99,18 @@ class OutputFile:
         if not os.path.exists(journal_path):  # refuse before making one
             self._require_ours([])
 
-    def _require_ours(self, written: list[str]) -> list[str]:
-        """The digest of the file, if there is one and it is ours."""
+    def digest(self) -> str | None:
+        """None if the file is absent or empty."""
         with _writing(self.name):
             if not (self._path.exists() and self._path.stat().st_size):
-                return []
+                return None
             with self._path.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()
+                return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def _require_ours(self, written: list[str]) -> list[str]:
+        """The digest of the file, if there is one and it is ours."""
+        if (digest := self.digest()) is None:
+            return []
         if digest not in written and not self._overwrite:
             why = (
                 "has changed since this job wrote it" if written else "exists, and this job did not write it"
@@ -134,7 +139,8 @@ class OutputFile:
             with suppress(OSError):
                 self._draft.unlink()
 
-    async def replace(self, pages: AsyncIterable[bytes], journal: SQLiteJournal) -> None:
+    async def replace(self, pages: AsyncIterable[bytes], journal: SQLiteJournal) -> str:
+        """Returns the new digest."""
         digest = hashlib.sha256()
         with self._drafting() as draft:
             async for page in pages:
@@ -148,6 +154,7 @@ class OutputFile:
             ours = [*self._require_ours(written.get(self._path.name, [])), digest.hexdigest()]
             await journal.write_notes({_WRITTEN_NOTE: written | {self._path.name: ours}})
             os.replace(self._draft, self._path)
+        return digest.hexdigest()
 
 
 def open_output(

@@ -4,6 +4,7 @@ They wait in a temporary file, a page at a time, so that memory does not grow wi
 is free to change once it has been read. The journal gets a list of them, for `streamkit status`.
 """
 
+import hashlib
 import pickle
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -39,6 +40,8 @@ class Plan:
         self.columns = dict.fromkeys(summary.columns)
         self.count = 0
         self.finished_before = 0
+        self.digest = hashlib.sha256()
+        """Of all in the rows that bears on the output."""
         self._rows, self._spool, self._journal, self._runner = rows, spool, journal, runner
         self._occurrences = HashTable()
         self._offsets: list[int] = []
@@ -68,6 +71,7 @@ class Plan:
                 self.columns |= dict.fromkeys(row.extra)
             if row.model:
                 on_model(row.model)
+        self.digest.update(encode([(item.key, item.id, item.extra) for item in items]))
         await anyio.lowlevel.checkpoint()
         statuses = await self._runner.results.statuses([item.key for item in items])
         for item in items:
