@@ -7,6 +7,7 @@ the backlog.
 
 import asyncio
 import itertools
+import logging
 import time
 import uuid
 from collections import Counter
@@ -26,6 +27,9 @@ with needs_extra():
 
 Handler = Callable[[str, str], Awaitable[bool]]
 """Takes a stream's id and the task's key. Returns whether the task is done with."""
+
+# Or, where logging is not set up, it would print a traceback a second through every outage.
+logging.getLogger("docket").addHandler(logging.NullHandler())
 
 _POLL = 0.1
 _HEARTBEAT = 1.0

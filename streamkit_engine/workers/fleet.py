@@ -17,6 +17,7 @@ Question = TypeVar("Question")
 Answer = TypeVar("Answer")
 
 _SCRIPT = Script(JOURNAL_LUA, (__package__, "fleet.lua"))
+_LOOSE_AT_ONCE = 64  # few, so that the first streams go on while the rest are being queued
 _CLOSED = "the connection to Redis has been closed"
 
 
@@ -40,6 +41,12 @@ class Fleet(anyio.AsyncContextManagerMixin):
         """Give loose streams a task each. If that fails they stay loose, and a worker does it later."""
         if added := ids and await self.deliveries.add(ids):
             await self.call("queued", added, due)
+
+    async def queue_loose(self) -> None:
+        ids = [""]
+        while ids:
+            due, ids = await self.call("loose", _LOOSE_AT_ONCE)
+            await self.queue(due, ids)
 
 
 class Batcher(Generic[Question, Answer]):

@@ -15,7 +15,7 @@ import msgspec
 from ..errors import JournalError
 from ..journal.redis.items import Batch, from_items
 from ..journal.redis.journal import RedisJournal
-from ..journal.redis.link import FAILURES, hang_up
+from ..journal.redis.link import FAILURES, ask, hang_up
 from ..queue.journal import Entry
 from ..tasks import Signal
 from .fleet import Batcher
@@ -60,14 +60,10 @@ class News:
     async def _subscribe(self) -> None:
         connection = self._link.connection()
         try:
-            await connection.send_command("SUBSCRIBE", self._link.channel)
-            await connection.read_response()
+            await ask(connection, "SUBSCRIBE", self._link.channel)
             self._start_over()
             while self._feeds:
-                message = await connection.read_response(timeout=_QUIET)
-                if message is None:
-                    await connection.send_command("PING")
-                    message = await connection.read_response()
+                message = await connection.read_response(timeout=_QUIET) or await ask(connection, "PING")
                 if message[0] == b"message":
                     self._spread(message[2])
         finally:

@@ -36,7 +36,6 @@ from .sources import SourceFactories, job_source
 LEASE = 3.0
 _BEAT = 0.2
 _REPORT_EVERY = 1.0
-_REQUEUE_AT_ONCE = 100
 _LAST_WRITES = 2.0
 
 
@@ -124,6 +123,8 @@ class Worker(anyio.AsyncContextManagerMixin):
         for stream in streams:
             await stream.wait()  # one that has just ended is stored as ended
         await self._fleet.call("leave", self.name)
+        if streams:
+            await self._fleet.queue_loose()
         log(INFO, "worker.stop", worker=self.name, handed_over=len(streams))
 
     def _capacity(self) -> int:
@@ -230,12 +231,10 @@ class Worker(anyio.AsyncContextManagerMixin):
 
     async def _keep_requeueing(self) -> None:
         while True:
-            due, ids = await self._fleet.call("loose", _REQUEUE_AT_ONCE)
-            await self._fleet.queue(due, ids)
-            if len(ids) < _REQUEUE_AT_ONCE:
-                if self._shared:
-                    await self._shared.exchange()
-                await anyio.sleep(_BEAT / 2)
+            await self._fleet.queue_loose()
+            if self._shared:
+                await self._shared.exchange()
+            await anyio.sleep(_BEAT)
 
 
 class _JobSource(Source):

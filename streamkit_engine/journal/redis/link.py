@@ -117,12 +117,10 @@ class Link:
         async with self._turns:
             connection = self._idle.pop() if self._idle else self.connection()
             try:
-                await connection.send_command("EVALSHA", script.digest, 0, op, packed, self.channel)
                 try:
-                    reply = await connection.read_response()
+                    reply = await ask(connection, "EVALSHA", script.digest, 0, op, packed, self.channel)
                 except exceptions.NoScriptError:
-                    await connection.send_command("EVAL", script.text, 0, op, packed, self.channel)
-                    reply = await connection.read_response()
+                    reply = await ask(connection, "EVAL", script.text, 0, op, packed, self.channel)
             except BaseException:  # its reply may still come, and must not be taken for the next one's
                 await hang_up(connection)
                 raise
@@ -132,6 +130,12 @@ class Link:
     def _describe(self, error: Exception) -> str:
         text = str(error) or type(error).__name__
         return text.replace(self._password, "***") if self._password else text
+
+
+async def ask(connection: AbstractConnection, *command: Any) -> Any:
+    async with asyncio.timeout(_TIMEOUT):  # redis-py's own costs a task for each command
+        await connection.send_command(*command)
+        return await connection.read_response()
 
 
 async def hang_up(connection: AbstractConnection) -> None:
@@ -151,9 +155,7 @@ def _connection_factory(url: str) -> ConnectionPool:
         parts = urlsplit(url)
         database = parts.scheme == "unix" or re.fullmatch(r"/?\d*", parts.path)
         if database and not parts.fragment and "@" not in parts.query:
-            pool = ConnectionPool.from_url(
-                url, protocol=2, socket_timeout=_TIMEOUT, socket_connect_timeout=_TIMEOUT
-            )
+            pool = ConnectionPool.from_url(url, protocol=2, socket_timeout=None)
             pool.make_connection()  # type: ignore[no-untyped-call]  # refuses unknown options
             return pool
     except (ValueError, TypeError, exceptions.RedisError):
