@@ -62,6 +62,15 @@ def test_piped_rows_start_as_they_come_and_a_bad_one_ends_the_input(here):
     assert (process.returncode, json.loads(out)["id"], "line 3" in err) == (2, 2, True)
 
 
+def test_a_pipe_that_goes_bad_does_not_shorten_the_output(here):
+    here.serve()
+    here.write(["one", "two"])
+    here.run()
+    process = here.start(input="-")
+    _, err = process.communicate('{"prompt": "one"}\n{"prompt": 2}\n')
+    assert (process.returncode, "left as it was" in err, len(here.read())) == (2, True, 2)
+
+
 def test_a_signal_ends_the_wait_for_a_pipe(here):
     here.serve()
     process = here.start("--output-format", "csv", input="-", output=None)

@@ -42,7 +42,8 @@ class Job:
         self._format_name = args.output_format or (extension if extension in ("csv", "tsv") else "jsonl")
         self._format = self._make_format(open_ended=plan.total is None)
         self._whole, self._feeding, self._reading = (anyio.CancelScope() for _ in range(3))
-        self._begun = self._was_complete = False
+        self._begun = False
+        self._about_output = ""
         self._interrupts = 0
         self._fatal: BaseException | None = None
         self._bad_input: ConfigError | None = None
@@ -72,8 +73,7 @@ class Job:
             if self._plan.total is not None:
                 await self._plan.read(self._check_model)
             try:
-                self._was_complete = await self._is_complete()
-                if not self._was_complete:
+                if not await self._is_complete():
                     await self._run_and_write()
             except StreamkitError as error:
                 if not self._begun:
@@ -95,11 +95,18 @@ class Job:
         if not noted or noted["of"] != self._completion(output.digest()):
             return False
         self._tally.counts[Status.DONE], self._tally.cut = plan.count, noted["cut"]
+        self._about_output = f"{output.name} already holds the {rows(plan.count)}"
         return True
 
     async def _replace(self, output: OutputFile) -> None:
         assert self._journal
+        if self._plan.total is None and output.digest():  # it may hold rows that the pipe never got to
+            async for _ in self._unwritten():  # for the tally
+                pass
+            self._about_output = f"{output.name} was left as it was, since the input was not read to its end"
+            return
         digest = await output.replace(self._unwritten(), self._journal)
+        self._about_output = f"Wrote {rows(self._plan.count)} to {output.name}"
         if self._tally.counts[Status.DONE] == self._plan.total:
             note = {"of": self._completion(digest), "cut": self._tally.cut}
             await self._journal.write_notes({_COMPLETE_NOTE: note})
@@ -189,9 +196,8 @@ class Job:
             say(f"streamkit: the job was stopped: {self._fatal}")
         if self._bad_input:
             say(f"streamkit: {self._bad_input}")
-        if isinstance(self._output, OutputFile) and not (cut_short or self._args.quiet):
-            name, count = self._output.name, rows(tally.counts.total())
-            say(f"{name} already holds the {count}" if self._was_complete else f"Wrote {count} to {name}")
+        if self._about_output and not self._args.quiet:
+            say(self._about_output)
         unfinished = cut_short or tally.counts[Status.PENDING] or self._plan.total is None
         if self._resumable and (unfinished or tally.failed):
             say(f"Run the same command again to {'carry on' if unfinished else 'retry what failed'}.")
