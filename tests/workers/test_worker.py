@@ -225,3 +225,19 @@ async def test_the_neighbours_of_a_job_that_kills_workers_are_not_blamed(service
                 deaths += 1
     assert [entry.id for entry in await entries() if entry.status is not Status.DONE] == ["s25"]
     assert 4 <= deaths <= 10
+
+
+async def test_a_stream_that_was_handed_over_goes_ahead_of_the_backlog(service, redis_url):
+    async def slow():
+        await anyio.sleep(0.2)
+        yield Done()
+
+    sources = {"asks": Asks, "slow": lambda job: slow}
+    await service.submit("first", Job(params={"keys": ["a"]}, source="asks"))
+    await service.submit_many({id: Job(source="slow") for id in jobs(300)})
+    async with Worker(redis_url, sources=sources, concurrency=1, lease=0.5):
+        await until_count(service, Status.DONE, 1)
+    await service.tell("first", "a", 1)
+    async with Worker(redis_url, sources=sources, concurrency=1, lease=0.5):
+        assert (await followed(service, "first")).text == "[1]"
+    assert (await service.store.counts())[Status.PENDING] > 100
