@@ -27,6 +27,7 @@ from .tasks import task_group
 
 _NO_USAGE = Usage()
 _AUTHOR = "author"  # in the memo: which route wrote the text that stands
+_FIRST_ROUTE = "first"
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +142,7 @@ class _Attempts:
         self._deadline = deadline
         self._identity = object()  # ids repeat from queue to queue, and queues share limits
         self._index = 0
+        self._author = _FIRST_ROUTE
         self._join: Join | None = None
         self._error: BaseException | None = None
         self._delay = 0.0
@@ -154,6 +156,8 @@ class _Attempts:
         try:
             for index, route in enumerate(self._routes):
                 self._index = index
+                # By name too, since the run that wrote a journal may have had other fallbacks.
+                self._author = f"{index} {route.model}" if index else _FIRST_ROUTE
                 if await self._try_route(route):
                     return
                 assert self._error
@@ -164,6 +168,10 @@ class _Attempts:
             self._account(Usage(unreported_tokens=self._unreported))
             # Tracebacks and callbacks lead back here; the cycles would keep the stream in memory.
             self._error, self._rivals = None, []
+
+    @property
+    def _is_author(self) -> bool:
+        return bool(self._sink.memo.get(_AUTHOR, _FIRST_ROUTE) == self._author)
 
     async def _try_route(self, route: Route) -> bool:
         try:
@@ -180,7 +188,7 @@ class _Attempts:
         count: RetryCount | None = None
         excused_until = None
         while True:
-            own_text = sink.state.text if sink.memo.get(_AUTHOR, 0) == self._index else ""
+            own_text = sink.state.text if self._is_author else ""
             plan = await route.plan(Attempt(sink.attempts + 1, own_text, self._error, self._delay))
             error = await self._attempt(route, plan)
             if self.finished:
@@ -226,7 +234,7 @@ class _Attempts:
         """Make one request, or race two. Returns the error of the one that counts."""
         self._prepare_join(plan.way)
         self._rivals = []
-        if self._policy.hedge is None or plan.way.continues:
+        if self._policy.hedge is None or plan.way.continues or not route.may_race:
             return await self._request(route, plan)
 
         async def hedge(delay: float) -> None:
@@ -259,8 +267,8 @@ class _Attempts:
             for rival in self._rivals:
                 if rival is not winner:
                     rival.drop()
-            if sink.memo.get(_AUTHOR, 0) != self._index:
-                sink.remember(_AUTHOR, self._index)
+            if not self._is_author:
+                sink.remember(_AUTHOR, self._author)
 
         idle = timeouts.idle_after(self._stalls)
         intake = Intake(sink, self._join, timeouts.first_chunk, idle, on_first, self._finish)
@@ -294,7 +302,7 @@ class _Attempts:
         self._account(Usage(unreported_tokens=self._unreported, wasted_tokens=wasted))
         self._carried -= wasted
         self._unreported = 0
-        if sink.memo.get(_AUTHOR, 0) != self._index:
+        if not self._is_author:
             way = Way.REPLACE
         self._join = None if sink.state.empty else Join(sink, way)
 

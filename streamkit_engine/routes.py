@@ -40,6 +40,8 @@ class Route(ABC):
     limits: Limits | None = None
     input_tokens = 0
     max_tokens: int | None = None
+    may_race = True
+    """Two of its requests can run at once, so it can be hedged."""
 
     @abstractmethod
     async def plan(self, attempt: Attempt) -> Plan: ...

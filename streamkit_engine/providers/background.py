@@ -28,6 +28,7 @@ class _Progress(msgspec.Struct):
 class BackgroundRoute(ClientRoute):
     _decoder: OpenAIResponsesDecoder | None = None
     _expired = False
+    may_race = False
 
     @property
     def _memo_key(self) -> str:

@@ -71,6 +71,8 @@ class _SSESource(Resumable):
 
 
 class _SSERoute(Route):
+    may_race = False  # its requests share one decoder
+
     def __init__(self, source: _SSESource) -> None:
         self.limits = source.client._limits
         self._source = source

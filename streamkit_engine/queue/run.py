@@ -101,4 +101,5 @@ class Run(Sink):
 
     @property
     def handed_over(self) -> bool:
-        return self._scheduler.recorder is not None and not self._stream._recorded
+        stream = self._stream
+        return self._scheduler.recorder is not None and not (stream._recorded or stream._again)

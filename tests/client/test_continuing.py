@@ -1,11 +1,12 @@
 import anyio
 import pytest
 
-from streamkit_engine import SSEClient, StreamQueue, open_stream
+from streamkit_engine import Client, SSEClient, StreamQueue, Text, open_stream, resumable
+from streamkit_engine.errors import ProviderError
 from streamkit_engine.journal import SQLiteJournal
 from streamkit_engine.testing import Fault
 from tests.client.asking import QUICKLY, ask, client
-from tests.scripts import finished
+from tests.scripts import finished, script
 
 pytestmark = pytest.mark.anyio
 CUT = Fault("eof", after=30)
@@ -144,3 +145,58 @@ async def test_last_event_id(simulator, ignored):
     assert stream.result().text == sim.answer("hi")
     assert "last-event-id" in sim.requests[1].headers
     assert (sim.requests[1].tokens_sent == 50) == ignored
+
+
+async def test_a_restart_cancels_a_background_response_under_a_journal_too(simulator, tmp_path):
+    sim = simulator(tokens_per_second=100)
+    async with (
+        SQLiteJournal(tmp_path / "journal") as journal,
+        client(sim, "openai-responses") as llm,
+        open_stream(llm.source("hi", **BACKGROUND), journal=journal) as stream,
+    ):
+        await anext(aiter(stream))
+        stream.restart()
+        await stream.wait()
+    assert stream.result().text == sim.answer("hi")
+    assert sum(request.path.endswith("/cancel") for request in sim.requests) == 1
+
+
+async def test_a_background_response_that_was_aborted_is_asked_afresh_by_the_next_run(simulator, tmp_path):
+    sim = simulator(tokens_per_second=40)
+    for run in range(2):
+        async with (
+            SQLiteJournal(tmp_path / "journal") as journal,
+            client(sim, "openai-responses") as llm,
+            open_stream(llm.source("hi", **BACKGROUND), journal=journal) as stream,
+        ):
+            await (stream.wait() if run else anext(aiter(stream)))
+    assert stream.result().text == sim.answer("hi")
+
+
+async def test_a_reply_that_can_be_reattached_is_never_raced(simulator):
+    sim = simulator(first_token_delay=0.2)
+    async with SSEClient(sim.url) as gateway:
+        second = gateway.source("/sse", json={"prompt": "hi"})
+        refused = script(ProviderError("no", retryable=False))
+        stream = await finished(resumable(refused, fallback=[second], hedge=0.02))
+    assert (stream.result().text, len(sim.requests)) == (sim.answer("hi"), 1)
+
+
+async def test_text_of_one_fallback_is_not_continued_by_another(simulator, tmp_path):
+    refusing = simulator(faults=[Fault("status", status=400)] * 2)
+    sim = simulator(tokens_per_second=40)
+    for model in "first", "second":
+        fallback = Client(f"llamacpp:{model}", base_url=sim.url, resume="prefill")
+        async with (
+            SQLiteJournal(tmp_path / "journal") as journal,
+            client(refusing, fallback=[fallback]) as llm,
+            StreamQueue(journal=journal) as queue,
+        ):
+            stream = queue.enqueue(llm.source("hi"), id="a")
+            if model == "first":
+                async for chunk in stream:
+                    if isinstance(chunk, Text):
+                        break
+                queue.hand_over("a")
+    assert stream.result().text == sim.answer("hi")
+    assert [turn["role"] for turn in sim.requests[-1].body["messages"]] == ["user"]
