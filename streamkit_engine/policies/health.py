@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from logging import INFO, WARNING
 
 from ..chunks import Error
-from ..errors import ConnectFailed, ProviderError, StreamError, Unavailable
+from ..errors import ConnectFailed, ProtocolError, ProviderError, StreamError, Unavailable
 from ..log import log
 from .tickets import Streak, Ticket
 
@@ -31,10 +31,10 @@ class Health:
         self._changed = 0  # requests up to this serial say nothing about the present state
         self._probe_gap = _FIRST_PROBE
         self._has_answered = False
-        self._has_served = False
+        self.has_served = False
         self._failing_since: float | None = None
         self._failed_at = -math.inf
-        self._refusal: str | None = None  # that a streak of requests met, before any was served
+        self._refusal: str | None = None  # that several streams met before any was served
         self._halt: Error | None = None
         self._halted_until = -math.inf
 
@@ -51,7 +51,7 @@ class Health:
     def served(self, ticket: Ticket) -> None:
         self._suspects.pop(ticket.stream, None)
         doubted = self._refusal is not None
-        self._has_answered, self._has_served, self._refusal = True, True, None
+        self._has_answered, self.has_served, self._refusal = True, True, None
         if ticket.serial > self._changed or (doubted and not self._halt):
             self._failing_since = None
             if self.down:
@@ -71,7 +71,7 @@ class Health:
             self._stop(error, now)
         elif not error.retryable:
             wrong_address = isinstance(error, ConnectFailed) or error.status in (403, 404, 405)
-            if wrong_address and not self._has_served and (self._streak.add(ticket) or self.down):
+            if wrong_address and not self.has_served and (self._streak.add(ticket) or self.down):
                 self._refusal = str(error)
                 self.trip(now)
         elif ticket.serial > self._changed:
@@ -100,6 +100,9 @@ class Health:
         elif not self._has_answered and (self.down or isinstance(error, ConnectFailed)):
             if now > self._failing_since + _FIRST_CONTACT:
                 self._stop(Unavailable(f"the endpoint has never answered: {error}"), now)
+        elif not self._has_answered and isinstance(error, ProtocolError) and len(self._suspects) > 1:
+            if now > self._failing_since + _FIRST_CONTACT:  # too few streams run to make a streak
+                self._refusal = str(error)
         elif self.down and now > self._failing_since + self._max_wait:
             self._stop(Unavailable(f"the endpoint has failed for {self._max_wait:g} s: {error}"), now)
         self._failed_at = now

@@ -79,8 +79,8 @@ class Limits:
 
     @property
     def throttled(self) -> bool:
-        """The endpoint is known to limit the rate of requests."""
-        return self._pace.rate is not None
+        """The endpoint is known to serve requests, but at a limited rate."""
+        return self._pace.rate is not None and self._health.has_served
 
     def halt(self) -> StreamError | None:
         """The error with which requests now fail unsent, if any."""
@@ -176,7 +176,7 @@ class Limits:
             limited = isinstance(error, RateLimited)
             if limited:
                 self._pace.refused(ticket, error.retry_after, now)
-                if self.shared and (self.throttled or self._pace.shut):  # the pauses for noise would add up
+                if self.shared and (self._pace.rate or self._pace.shut):  # pauses for noise would add up
                     self.shared.pause(self._pace.paused_until)
             self._health.failed(ticket, error, now, outage=not (limited or ticket.answered))
             if limited and self._pace.shut:

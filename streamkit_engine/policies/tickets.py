@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+_REACH = 8  # requests to look through for each stream of a streak: above the default number of attempts
+
 
 @dataclass(slots=True)
 class Ticket:
@@ -38,7 +40,7 @@ class Streak:
             del failed[next(iter(failed))]
         streams = set()
         for step in (-1, 1):
-            for serial in range(ticket.serial, ticket.serial + 4 * self._length * step, step):
+            for serial in range(ticket.serial, ticket.serial + _REACH * self._length * step, step):
                 if serial not in failed:
                     break
                 streams.add(failed[serial])

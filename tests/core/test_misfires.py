@@ -1,20 +1,23 @@
 """The fleet's policies must act on an endpoint's troubles, and on nothing else."""
 
+import random
+
 import anyio
 import pytest
 import trio.testing
+from tenacity import stop_after_attempt
 
-from streamkit_engine import Limits, StreamQueue, resumable
-from streamkit_engine.errors import ProviderError
+from streamkit_engine import Limits, Retry, StreamQueue, resumable
+from streamkit_engine.errors import ProtocolError, ProviderError, RateLimited
 from tests.scripts import answer, finished, script
 
 pytestmark = pytest.mark.anyio
 
 
-async def job(factories):
+async def job(factories, concurrency=None, **options):
     limits = Limits()
-    async with StreamQueue(None) as queue:
-        return [queue.enqueue(resumable(factory, limits=limits)) for factory in factories]
+    async with StreamQueue(concurrency) as queue:
+        return [queue.enqueue(resumable(factory, limits=limits, **options)) for factory in factories]
 
 
 @pytest.mark.parametrize("first_token", [0.1, 5])
@@ -61,3 +64,23 @@ def test_limits_outlive_an_event_loop():
         clock.jump(start)
         trio.run(ask, clock=clock)
     anyio.run(ask)
+
+
+async def test_an_endpoint_that_only_ever_says_429_gets_no_more_than_the_attempts_allowed():
+    chance = random.Random(1)
+    refusals = [script(chance.uniform(0.01, 0.05), RateLimited("busy")) for _ in range(20)]
+    streams = await job(refusals, retry=Retry(stop=stop_after_attempt(2)))
+    assert {stream.attempts for stream in streams} == {2}
+
+
+@pytest.mark.parametrize("concurrency", [1, 4])
+async def test_a_wrong_address_ends_a_job_of_few_streams_at_a_time(concurrency):
+    began = anyio.current_time()
+    streams = await job([script(0.02, ProtocolError("<html>"))] * 100, concurrency)
+    assert all("<html>" in str(stream.error) for stream in streams)
+    assert anyio.current_time() - began < 17
+
+
+async def test_a_long_outage_is_seen_one_stream_at_a_time():
+    streams = await job([script(0.02, ProviderError("down", status=503))] * 100, 1)
+    assert streams[-1].attempts == 0
