@@ -74,7 +74,9 @@ def _kind(status: int | None, codes: str, message: str) -> type[ProviderError]:
         return QuotaSpent
     if status == 401 or _AUTH.search(codes):
         return AuthFailed
-    # Groq sends 413 with a rate limit code for a request that will never fit.
+    # A request that will never fit gets a rate limit's code: from Groq with 413, from OpenAI with 429.
+    if message.startswith("Request too large"):
+        return ProviderError
     if status in (429, 529) or (_BUSY.search(codes) and status != 413):
         return RateLimited
     return ProviderError

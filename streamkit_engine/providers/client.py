@@ -107,6 +107,9 @@ class Client(anyio.AsyncContextManagerMixin):
             raise ConfigError("a prompt is a string, or a list of one or more messages (dicts or Message)")
         if params.pop("stream", True) is not True or "model" in params:
             raise ConfigError("`model` belongs to the Client, and `stream` is always on")
+        for endpoint in self._endpoints:
+            if (field := endpoint.format.turns_field) in params:
+                raise ConfigError(f"`{field}` would replace the prompt; pass it as the first argument")
         if params.get("background") and self._policy.hedge:
             raise ConfigError("background responses cannot be hedged: the loser would go on running")
         return _ClientSource(self, list(turns), params)

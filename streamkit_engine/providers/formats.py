@@ -26,6 +26,8 @@ class Format:
     max_tokens: tuple[str, ...]
     write_tools: Callable[[list[Body]], list[Body]] | None = None
     """From the `function` objects of OpenAI Chat tools."""
+    write_choice: Callable[[str, str | None], Body] | None = None
+    """From an OpenAI Chat `tool_choice`, as its mode and the function that it names, by dotted place."""
     write_schema: Callable[[Body], Body] | None = None
     """From the `json_schema` object of an OpenAI Chat `response_format`, by dotted place."""
     names_model: bool = True
@@ -41,6 +43,9 @@ class Format:
             functions = [tool["function"] for tool in tools if _is_chat_tool(tool)]
             others = [tool for tool in tools if not _is_chat_tool(tool)]
             params["tools"] = [*(self.write_tools(functions) if functions else ()), *others]
+        if self.write_choice and (choice := _chat_choice(params.get("tool_choice"))):
+            del params["tool_choice"]
+            placed |= self.write_choice(*choice)
         if self.write_schema and isinstance(lookup(params, "response_format.json_schema"), dict):
             placed |= self.write_schema(params.pop("response_format")["json_schema"])
         body |= params
@@ -72,6 +77,24 @@ def _is_chat_tool(tool: object) -> bool:
     return isinstance(tool, dict) and isinstance(tool.get("function"), dict)
 
 
+def _chat_choice(choice: object) -> tuple[str, str | None] | None:
+    if name := lookup(choice, "function.name"):
+        return "required", name
+    return (str(choice), None) if choice in ("auto", "none", "required") else None
+
+
+def _anthropic_choice(mode: str, name: str | None) -> Body:
+    choice = {"type": "tool", "name": name} if name else {"type": "any" if mode == "required" else mode}
+    return {"tool_choice": choice}
+
+
+def _gemini_choice(mode: str, name: str | None) -> Body:
+    only = {"allowedFunctionNames": [name]} if name else {}
+    return {
+        "toolConfig.functionCallingConfig": {"mode": "ANY" if mode == "required" else mode.upper(), **only}
+    }
+
+
 def _declaration(function: Body, schema_field: str) -> Body:
     named: Body = {key: function[key] for key in ("name", "description") if key in function}
     return {**named, schema_field: function.get("parameters") or {"type": "object", "properties": {}}}
@@ -98,6 +121,7 @@ FORMATS = {
         max_tokens=("max_output_tokens",),
         # Unlike Chat, Responses takes a function as strict unless told otherwise.
         write_tools=lambda functions: [{"type": "function", "strict": False, **each} for each in functions],
+        write_choice=lambda mode, name: {"tool_choice": {"type": "function", "name": name} if name else mode},
         write_schema=lambda schema: {"text.format": {"type": "json_schema", **schema}},
     ),
     "anthropic": Format(
@@ -108,6 +132,7 @@ FORMATS = {
         moved={"max_completion_tokens": "max_tokens", "stop": "stop_sequences"},
         max_tokens=("max_tokens",),
         write_tools=lambda functions: [_declaration(each, "input_schema") for each in functions],
+        write_choice=_anthropic_choice,
         write_schema=lambda schema: {
             "output_config.format": {"type": "json_schema", "schema": schema.get("schema")}
         },
@@ -129,6 +154,7 @@ FORMATS = {
         write_tools=lambda functions: [
             {"functionDeclarations": [_declaration(each, "parametersJsonSchema") for each in functions]}
         ],
+        write_choice=_gemini_choice,
         write_schema=lambda schema: {
             "generationConfig.responseMimeType": "application/json",
             "generationConfig.responseJsonSchema": schema.get("schema"),

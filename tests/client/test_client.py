@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from streamkit_engine import Client, ConfigError, Message, Rewind, StreamQueue
-from streamkit_engine.errors import AuthFailed, ConnectFailed
+from streamkit_engine.errors import AuthFailed, ConnectFailed, ProviderError
+from streamkit_engine.provider_errors import provider_error
 from streamkit_engine.testing import Fault
 from tests.client.asking import FORMATS, ask, client
 from tests.scripts import finished
@@ -187,3 +188,43 @@ async def main():
 anyio.run(main)
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "300\n"
+
+
+NAMED = {"type": "function", "function": {"name": "pay"}}
+
+
+@pytest.mark.parametrize(
+    ("preset", "given", "sent"),
+    [
+        ("openai", NAMED, {"tool_choice": NAMED}),
+        ("openai-responses", NAMED, {"tool_choice": {"type": "function", "name": "pay"}}),
+        ("openai-responses", "required", {"tool_choice": "required"}),
+        ("anthropic", NAMED, {"tool_choice": {"type": "tool", "name": "pay"}}),
+        ("anthropic", "required", {"tool_choice": {"type": "any"}}),
+        ("anthropic", {"type": "any"}, {"tool_choice": {"type": "any"}}),
+        ("gemini", "none", {"toolConfig": {"functionCallingConfig": {"mode": "NONE"}}}),
+        (
+            "gemini",
+            NAMED,
+            {"toolConfig": {"functionCallingConfig": {"mode": "ANY", "allowedFunctionNames": ["pay"]}}},
+        ),
+    ],
+)
+async def test_tool_choice_is_translated_with_the_tools(simulator, preset, given, sent):
+    sim = simulator()
+    await ask(sim, preset, {"tools": [NAMED], "tool_choice": given})
+    assert {
+        key: value for key, value in sim.requests[0].body.items() if key[:5] in ("tool_", "toolC")
+    } == sent
+
+
+@pytest.mark.parametrize(("preset", "name"), [("llamacpp", "messages"), ("openai-responses", "input")])
+def test_a_parameter_cannot_replace_the_prompt(preset, name):
+    with pytest.raises(ConfigError, match=name):
+        Client(f"{preset}:m", base_url="http://127.0.0.1:1").source("hi", **{name: []})
+
+
+def test_a_request_above_the_providers_whole_limit_is_not_waited_for():
+    message = "Request too large for gpt-5 on tokens per min (TPM): Limit 30000, Requested 50000."
+    error = provider_error({"error": {"message": message, "code": "rate_limit_exceeded"}}, 429)
+    assert (type(error), error.retryable, error.fatal) == (ProviderError, False, False)
