@@ -188,7 +188,7 @@ async def _load(provider: Server, streams: int, readers: int, tokens: int) -> li
 
     async def shares(*processes: Any) -> list[float]:
         before, began = [_cpu(each) for each in processes], time.monotonic()
-        await asyncio.sleep(tokens / _PACE / 5)
+        await asyncio.sleep(tokens / _PACE / 6)
         if (await service.store.counts())[Status.STREAMING] < streams:
             raise SystemExit("streams ended while they were being measured: the machine is too busy")
         seconds = time.monotonic() - began
@@ -204,15 +204,16 @@ async def _load(provider: Server, streams: int, readers: int, tokens: int) -> li
         await Reader(_WARM_UP).connect(session, server.name)
         idle = _resident(worker), _redis_memory(redis), _resident(server)
         await service.submit_many(jobs)
-        while (await service.store.counts())[Status.STREAMING] < streams:
+        while (await service.store.counts())[Status.PENDING]:
             await asyncio.sleep(0.1)
+        await asyncio.sleep(1)  # for the handshakes
         received, began = redis.command("INFO", "stats")["total_net_input_bytes"], time.monotonic()
         in_worker, in_redis = await shares(worker, redis.process)
         received = redis.command("INFO", "stats")["total_net_input_bytes"] - received
         traffic = received / (time.monotonic() - began)
         following = [Reader(id) for id in list(jobs)[:readers]]
         reading = asyncio.gather(*(reader.connect(session, server.name) for reader in following))
-        while not all(reader.events for reader in following):
+        while not (reading.done() or all(reader.events for reader in following)):
             await asyncio.sleep(0.1)
         [in_server] = await shares(server)
         resident = _resident(worker) - idle[0], _resident(server) - idle[2]
@@ -235,6 +236,16 @@ async def _load(provider: Server, streams: int, readers: int, tokens: int) -> li
         ]
 
 
+def _overhead(streams: int) -> list[tuple[str, str]]:
+    """Of streams of one token: submitting, delivering, connecting and finishing."""
+    with Server(tls=True, tokens=1) as provider:
+        trust(provider)
+        costs = zip(("Worker", "Redis"), asyncio.run(_time_worker(provider, streams)), strict=True)
+    return [
+        (f"{where} CPU, to start and end a stream", f"{cpu / streams * 1e3:.2f} ms") for where, cpu in costs
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true")
@@ -243,11 +254,12 @@ def main() -> None:
     if args.only != "load":
         _compare(*(50, 100, 1) if args.quick else (200, 200, 3))
     if args.only != "tokens":
-        streams, readers, tokens = (100, 50, 400) if args.quick else (1000, 200, 1000)
+        streams, readers, tokens = (100, 50, 400) if args.quick else (500, 100, 1000)
         with Server(tls=True, tokens=tokens, tokens_per_second=_PACE, reply=short_warm_up) as provider:
             trust(provider)
             print(f"{streams} streams of {tokens} tokens at {_PACE} a second, {readers} of them read.\n")
-            table(["Cost", "Measured"], asyncio.run(_load(provider, streams, readers, tokens)))
+            rows = asyncio.run(_load(provider, streams, readers, tokens))
+        table(["Cost", "Measured"], [*rows, *_overhead(2 * streams)])
 
 
 if __name__ == "__main__":
