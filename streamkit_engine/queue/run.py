@@ -22,7 +22,8 @@ class Run(Sink):
     def __init__(self, scheduler: "Scheduler", stream: Stream) -> None:
         super().__init__(stream.id, stream.state, scheduler.turns)
         self.memo = stream._memo
-        self.scope = anyio.CancelScope()
+        # Only `stop` cancels it, so a source that unwinds can tell a hand-over from an abort.
+        self.scope = anyio.CancelScope(shield=True)
         self.has_slot = True
         self._scheduler = scheduler
         self._stream = stream

@@ -239,7 +239,7 @@ class Scheduler:
             self._line_up(stream)
 
     def close(self) -> None:
-        """Stop every stream. Shields hide an outer cancellation from them, so each is cancelled itself."""
+        """Stop every stream. No outer cancellation reaches them."""
         self.open = False
         for stream in list(self.unfinished.values()):
             self.hand_over(stream)

@@ -8,13 +8,14 @@ import ssl
 import threading
 from contextlib import contextmanager, suppress
 
+import anyio
 import h2.config
 import h2.connection
 import h2.events
 import h2.exceptions
 import pytest
 
-from streamkit_engine import Client, StreamQueue
+from streamkit_engine import Client, StreamQueue, open_stream
 from streamkit_engine.errors import ConnectFailed, Unavailable
 from tests.client.asking import QUICKLY
 from tests.scripts import finished
@@ -171,3 +172,17 @@ async def test_a_proxy_that_refuses_is_named_as_the_cause(http2, monkeypatch, st
             stream = await finished(llm.source("hi"))
     assert isinstance(stream.error, ConnectFailed | Unavailable)
     assert "CONNECT" in str(stream.error)
+
+
+@pytest.mark.xfail(reason="the cancellation stops the transport first", strict=True)
+async def test_a_cancelled_block_still_cancels_its_background_response(simulator):
+    sim = simulator(tokens_per_second=2)
+    with anyio.CancelScope() as scope:
+        async with (
+            Client("openai-responses:m", base_url=sim.url) as llm,
+            open_stream(llm.source("hi", background=True, store=True)) as stream,
+        ):
+            await anext(aiter(stream))
+            scope.cancel()
+            await stream.wait()
+    assert sim.statistics().cancellations == 1

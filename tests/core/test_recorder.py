@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from streamkit_engine import StreamQueue
+from streamkit_engine import Source, StreamQueue
 from streamkit_engine.errors import JournalError, TakenOver
 from tests.scripts import answer, in_turn, shown
 
@@ -67,3 +67,24 @@ async def test_nothing_of_a_run_that_was_taken_over_is_written_later():
         stream = queue.enqueue(in_turn(answer("old", 0.5, "er"), answer(3, "new")), id="a")
     assert (errors, stream.result().text) == ([TakenOver], "new")
     assert shown(chunk for entry in journal.entries for chunk in entry.chunks) == "new"
+
+
+async def test_a_cancelled_block_hands_its_streams_over_before_they_unwind():
+    handed_over = []
+
+    class Waiting(Source):
+        async def run(self, sink):
+            try:
+                await anyio.sleep_forever()
+            finally:
+                handed_over.append(sink.handed_over)
+
+    with anyio.move_on_after(1):
+        async with StreamQueue(journal=Journal()) as queue:
+            queue.enqueue(Waiting(), id="a")
+            try:
+                await anyio.sleep_forever()
+            finally:
+                await anyio.lowlevel.cancel_shielded_checkpoint()
+                await anyio.lowlevel.cancel_shielded_checkpoint()
+    assert handed_over == [True]
