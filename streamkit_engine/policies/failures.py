@@ -68,8 +68,9 @@ def cause_of(error: BaseException) -> str:
 
 def _refusal(error: BaseException) -> StreamError | None:
     response = getattr(error, "response", None)
-    candidates = [getattr(error, name, None) for name in ("status_code", "status", "code")]
-    candidates.append(getattr(response, "status_code", None))
+    # Read lazily: aiohttp has a `status`, and warns when its `code` is read.
+    places = (error, "status_code"), (error, "status"), (error, "code"), (response, "status_code")
+    candidates = (getattr(owner, name, None) for owner, name in places)
     status = next((code for code in candidates if isinstance(code, int) and 200 <= code < 600), None)
     body = getattr(error, "body", None) or getattr(error, "details", None)
     # An error inside a stream reaches the openai SDK's users with a body and no status.

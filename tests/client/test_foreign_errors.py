@@ -16,6 +16,7 @@ pytestmark = pytest.mark.anyio
 REQUEST = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 99, "stream": True}
 
 
+@pytest.mark.filterwarnings("error:code property")
 @pytest.mark.parametrize("library", ["openai", "anthropic", "httpx", "aiohttp"])
 async def test_transient_errors_are_retried_and_permanent_ones_not(simulator, library, anyio_backend_name):
     if (library, anyio_backend_name) == ("aiohttp", "trio"):
