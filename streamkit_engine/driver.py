@@ -14,6 +14,7 @@ from anyio.lowlevel import cancel_shielded_checkpoint
 
 from .adapters import Decoded
 from .adapters.closing import close_source
+from .adapters.values import Mender
 from .chunks import Chunk, Text
 from .errors import SourceError
 from .intake import Intake
@@ -61,15 +62,18 @@ async def _iterate(iterable: AsyncIterable[Any], intake: Intake, deadline: float
     decoder = iterable.decoder if isinstance(iterable, Decoded) else None
     iterator: AsyncIterator[Any] = iterable.batches() if isinstance(iterable, Decoded) else aiter(iterable)
     turns, me = intake.sink.turns, id(intake)
-    unwanted = 0
+    mender, unwanted = Mender(), 0
     try:
         async for item in iterator:
-            if type(item) is Text and type(item.delta) is str:
+            delta = item.delta if type(item) is Text else None
+            if type(delta) is str and (delta.isascii() or delta.isprintable()) and not mender.held:
                 intake.push([item])
             elif decoder is not None:
                 intake.push_decoded(decoder, item)
             elif flaw := _flaw(item):
                 intake.fail(SourceError(flaw))
+            elif mender.held or hasattr(item, "delta"):  # half a surrogate pair could not be stored or sent
+                intake.push(mender.mend([item]))
             else:
                 intake.push([item])
 

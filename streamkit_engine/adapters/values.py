@@ -71,25 +71,25 @@ def encodable(value: Any) -> Any:
 class Mender:
     """Makes chunks encodable, holding back half a surrogate pair until the next delta."""
 
-    __slots__ = ("_held",)
+    __slots__ = ("held",)
 
     def __init__(self) -> None:
-        self._held: dict[tuple[type, str], Text | Reasoning | ToolCallDelta] = {}
+        self.held: dict[tuple[type, str], Text | Reasoning | ToolCallDelta] = {}
 
     def mend(self, chunks: list[Chunk]) -> list[Chunk]:
         mended: list[Chunk] = []
         for chunk in chunks:
             if not isinstance(chunk, (Text, Reasoning, ToolCallDelta)):
-                mended += map(encodable, self._held.values())
-                self._held.clear()
+                mended += map(encodable, self.held.values())
+                self.held.clear()
                 mended.append(encodable(chunk))
-            elif not self._held and type(chunk) is Text and chunk.delta.isascii():
+            elif not self.held and type(chunk) is Text and chunk.delta.isascii():
                 mended.append(chunk)
             else:
                 key = (type(chunk), getattr(chunk, "id", ""))
-                delta = self._held.pop(key).delta + chunk.delta if key in self._held else chunk.delta
+                delta = self.held.pop(key).delta + chunk.delta if key in self.held else chunk.delta
                 if "\ud800" <= delta[-1:] <= "\udbff":
-                    self._held[key] = msgspec.structs.replace(chunk, delta=delta[-1])
+                    self.held[key] = msgspec.structs.replace(chunk, delta=delta[-1])
                     delta = delta[:-1]
                 if delta:
                     mended.append(encodable(msgspec.structs.replace(chunk, delta=delta)))

@@ -94,7 +94,9 @@ class Endpoint:
         path, _, query = (self.format.path.format(model=model) + under).partition("?")
         base = self._base.path if version is None else f"{_VERSION.sub('', self._base.path)}/{version}"
         url = self._base._replace(path=base + path, query="&".join(filter(None, (self._base.query, query))))
-        return Request(url.geturl(), self._headers, None if body is None else encode(body))
+        return Request(
+            url.geturl(), self._headers, None if body is None else encode(body), self.vendor == "sim"
+        )
 
 
 def encode(body: object) -> bytes:

@@ -137,8 +137,12 @@ def _redirected(request: Request, status: int, headers: dict[str, str], body: by
 
 
 def _redact(error: StreamError, secrets: Collection[str]) -> None:
+    error.args = (_without(secrets, error.message),)
+    error.code = error.code and _without(secrets, error.code)
+
+
+def _without(secrets: Collection[str], message: str) -> str:
     """Providers quote a wrong key, whole or, in a cut quotation, in part."""
-    message = error.message
     for secret in secrets:
         message = message.replace(secret, "[redacted]")
         if len(secret) > 12 and (start := message.find(secret[:12])) >= 0:
@@ -146,4 +150,4 @@ def _redact(error: StreamError, secrets: Collection[str]) -> None:
             while end < len(message) and secret.startswith(message[start : end + 1]):
                 end += 1
             message = f"{message[:start]}[redacted]{message[end:]}"
-    error.args = (message,)
+    return message

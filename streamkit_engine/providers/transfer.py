@@ -35,6 +35,8 @@ class Request:
     headers: list[str] = field(repr=False)
     body: bytes | None = field(default=None, repr=False)
     """None makes it a GET."""
+    direct: bool = False
+    """Use no proxy, whatever the environment says."""
 
 
 def header_lines(headers: Mapping[str, str]) -> list[str]:
@@ -106,6 +108,8 @@ class Transfer:
         handle.setopt(pycurl.WRITEFUNCTION, self._write)
         if request.body is not None:
             handle.setopt(pycurl.POSTFIELDS, request.body)
+        if request.direct:
+            handle.setopt(pycurl.NOPROXY, "*")
         # libcurl reads the other proxy variables itself, but this one only in lower case.
         if request.url.startswith("http:") and "http_proxy" not in os.environ:
             proxy = None if "REQUEST_METHOD" in os.environ else os.environ.get("HTTP_PROXY")
@@ -140,7 +144,9 @@ class Transfer:
         return self.on_body
 
     def finish(self, error: Exception | None) -> None:
-        if self.on_body is None and b"\r\n" in self._head:  # a reply with no body
+        # A reply with no body. A proxy's answer to CONNECT has a head too, but is not the provider's.
+        has_head = self.on_body is None and self._head and not self._head[-1].strip()
+        if has_head and self.handle.getinfo(pycurl.RESPONSE_CODE) >= 200:
             self.deliver()
         if not self.finished.is_set():
             self.error = error

@@ -57,9 +57,13 @@ class Transport(anyio.AsyncContextManagerMixin):
             self._open, self._batching = True, True
             try:
                 async with task_group() as tasks:
-                    tasks.start_soon(self._pump)
-                    yield self
-                    tasks.cancel_scope.cancel()
+                    # It outlasts a cancellation, since a stream may have a last request to make.
+                    pumping = anyio.CancelScope(shield=True)
+                    tasks.start_soon(self._pump_within, pumping)
+                    try:
+                        yield self
+                    finally:
+                        pumping.cancel()
             finally:
                 self._open = False
                 for transfer in list(self._transfers.values()):
@@ -104,6 +108,10 @@ class Transport(anyio.AsyncContextManagerMixin):
         self._timer = math.inf if milliseconds < 0 else self._clock() + milliseconds / 1000
         if self._nap and self._timer < self._nap.deadline:
             self._nap.deadline = self._timer
+
+    async def _pump_within(self, scope: anyio.CancelScope) -> None:
+        with scope:
+            await self._pump()
 
     async def _pump(self) -> None:
         read_at = -math.inf

@@ -168,9 +168,12 @@ async def test_limit_headers_prevent_refusals(simulator):
     assert queue.statistics().done == 40 and sim.statistics().refusals <= 3
 
 
-async def test_the_simulated_model_needs_no_setup_and_a_closed_client_says_so():
+async def test_the_simulated_model_needs_no_setup_and_a_closed_client_says_so(simulator, monkeypatch):
+    proxy = simulator()
+    monkeypatch.setenv("http_proxy", proxy.url)
     async with Client("sim:fast") as llm:
         assert llm.simulated and (await finished(llm.source("hi"))).result().text
+    assert proxy.requests == []
     assert "async with Client" in str((await finished(llm.source("hi"))).error)
 
 

@@ -163,7 +163,6 @@ async def test_https_goes_through_a_connect_proxy_which_never_sees_the_key(http2
     assert len(heads) == 1 and heads[0].startswith(b"CONNECT 127.0.0.1:") and b"secret" not in heads[0]
 
 
-@pytest.mark.xfail(reason="the proxy's status is taken for the provider's", strict=True)
 @pytest.mark.parametrize("status", [401, 403, 407])
 async def test_a_proxy_that_refuses_is_named_as_the_cause(http2, monkeypatch, status):
     with proxy([], http2.port, status) as port:
@@ -174,7 +173,6 @@ async def test_a_proxy_that_refuses_is_named_as_the_cause(http2, monkeypatch, st
     assert "CONNECT" in str(stream.error)
 
 
-@pytest.mark.xfail(reason="the cancellation stops the transport first", strict=True)
 async def test_a_cancelled_block_still_cancels_its_background_response(simulator):
     sim = simulator(tokens_per_second=2)
     with anyio.CancelScope() as scope:

@@ -154,3 +154,8 @@ async def test_a_lone_exception_in_a_group_is_peeled():
 async def test_a_source_that_breaks_the_rules_is_told_which(factory, kind, hint):
     error = (await finished(factory)).error
     assert type(error) is kind and hint in str(error)
+
+
+async def test_a_sources_own_text_is_always_encodable():
+    stream = await finished(answer("a\ud83d", "\ude00b", "\ud83d", "c", "\ud83d"))
+    assert stream.result().text == "a😀b\ufffdc\ufffd"
