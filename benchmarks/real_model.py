@@ -97,7 +97,9 @@ async def compare(url: str, prompts: list[str], params: dict[str, object], probe
             rows.append([preset, proxy.cuts, f"{same} of {len(prompts)}", extra])
     table(["Preset", "Cuts", "Equal to the uncut text", "Extra deltas through the proxy"], rows)
     print("The extra includes the probe and each delta cut in half. Target with prefill: under 5%.")
-    print(*mismatches, sep="\n")
+    if mismatches:
+        print(*mismatches, sep="\n")
+        print("A prefill is computed in one batch, whose rounding can tip a near tie between two tokens.")
     return not mismatches and len(verdicts) == 1 and all(row[1] == len(prompts) for row in rows)
 
 

@@ -22,7 +22,8 @@ from .measure import in_own_process, run_on, short_warm_up, table, time_client, 
 from .server import Server
 
 TIMED_SHARE = 20  # one stream in so many has each of its tokens timed
-REPLY_SECONDS = 150
+OPENING_SECONDS = 60  # streams that have not begun by then are dropped, and the table says so
+REPLY_SECONDS = 2 * OPENING_SECONDS
 
 
 class _TimedTransport:
@@ -71,7 +72,7 @@ class Held:
     """For each timed stream: how many characters it had by when."""
 
 
-async def _hold(url: str, streams: int, seconds: float) -> Held:
+async def _hold(url: str, streams: int, settle: float, seconds: float) -> Held:
     prompts = [f"{'other' if number % TIMED_SHARE else 'timed'} {number}" for number in range(streams)]
     flushes = {prompt: [(0, 0.0)] for prompt in prompts[::TIMED_SHARE]}
 
@@ -89,15 +90,21 @@ async def _hold(url: str, streams: int, seconds: float) -> Held:
         (await queue.enqueue(llm.source("warm-up")).wait()).result()
         memory, opened = psutil.Process().memory_info().rss, time.monotonic()
         held = [queue.enqueue(llm.source(prompt), id=prompt) for prompt in prompts]
-        for stream in held:
-            while stream.timings.first_chunk is None and not stream.status.finished:
-                await anyio.sleep(0.1)
+        with anyio.move_on_after(OPENING_SECONDS):
+            for stream in held:
+                while stream.timings.first_chunk is None:
+                    await anyio.sleep(0.1)
         opening_seconds = time.monotonic() - opened
-        await anyio.sleep(1)
+        for stream in held:
+            if stream.timings.first_chunk is None:
+                stream.abort()
+                flushes.pop(stream.id, None)
+        held = [stream for stream in held if stream.timings.first_chunk is not None]
+        await anyio.sleep(settle)
         began, cpu = time.monotonic(), time.process_time()
         await anyio.sleep(seconds)
         ended, cpu = time.monotonic(), time.process_time() - cpu
-        kilobytes = (psutil.Process().memory_info().rss - memory) / streams / 1000
+        kilobytes = (psutil.Process().memory_info().rss - memory) / len(held) / 1000
         await anyio.sleep(2)  # for the tokens still on their way
         if gone := [stream for stream in held if stream.status.finished]:
             raise SystemExit(f"{len(gone):,} streams ended early, the first with {gone[0].error!r}")
@@ -106,9 +113,9 @@ async def _hold(url: str, streams: int, seconds: float) -> Held:
     return Held(opening_seconds, retries, began, ended, cpu / (ended - began), kilobytes, texts, flushes)
 
 
-def hold(server: Server, streams: int, seconds: float, loop: str) -> Held:
+def hold(server: Server, streams: int, seconds: float, loop: str, settle: float = 1) -> Held:
     trust(server)
-    held = in_own_process(run_on, loop, _hold, server.url, streams, seconds)
+    held: Held = in_own_process(run_on, loop, _hold, server.url, streams, settle, seconds)
     if not all(text and server.answer(prompt).startswith(text) for prompt, text in held.texts.items()):
         raise SystemExit("a stream has a wrong text")
     return held
@@ -140,7 +147,9 @@ def flowing(streams: int, pace: int, seconds: float, loop: str) -> list[str]:
 
 def silent(streams: int, seconds: float, loop: str) -> list[str]:
     with Server(tls=True, tokens=5, faults=fall_silent) as server:
-        return [f"{streams:,} silent", "0", "", "", *_costs(hold(server, streams, seconds, loop))]
+        # libcurl wakes once more for each connection, when its 10 s for connecting would have run out.
+        held = hold(server, streams, seconds, loop, settle=11)
+    return [f"{streams:,} silent", "0", "", "", *_costs(held)]
 
 
 def fall_silent(request: Any) -> Fault | None:
@@ -148,7 +157,7 @@ def fall_silent(request: Any) -> Fault | None:
 
 
 def _costs(held: Held) -> list[str]:
-    opening = f"{held.opening_seconds:.1f} s, {held.retries:,} retries"
+    opening = f"{len(held.texts):,} in {held.opening_seconds:.1f} s, {held.retries:,} retries"
     return [f"{held.core_share:.1%}", f"{held.kilobytes:.0f} KB", opening]
 
 
@@ -188,7 +197,7 @@ def main() -> None:
         print("Targets: p99 lag under 100 ms, at most 130 KB a stream, silent streams under 5% of a core.")
         print("A simulator that is behind its pace sends fewer tokens than asked: an easier load.\n")
         lag, delay = "Write to on_flush, p50 / p99", "Simulator behind, p50 / p99"
-        table(["Streams, tokens/s", "Tokens/s sent", lag, delay, "Core", "RSS a stream", "Opening"], rows)
+        table(["Streams, tokens/s", "Tokens/s sent", lag, delay, "Core", "RSS a stream", "Opened"], rows)
     if "long" in args.parts:
         long_replies([10**power for power in range(3, 6 if args.quick else 7)], args.loop)
 

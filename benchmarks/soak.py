@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import anyio
 import psutil
@@ -21,8 +21,15 @@ from .measure import run_on, table, trust
 from .server import Server
 
 STREAMS = 60
-SECONDS_TO_SETTLE = 60  # caches and the allocator still grow in a shorter run, which is no failure
-LOAD = {"tls": True, "tokens": 70, "tokens_per_second": 20, "fault_rate": 0.3, "max_faults_in_a_row": 3}
+SAMPLES = 200  # few, as they take up blocks themselves
+SECONDS_TO_SETTLE = 300  # until about then the queue's window of timings is filling, which is no failure
+LOAD: dict[str, Any] = {
+    "tls": True,
+    "tokens": 70,
+    "tokens_per_second": 20,
+    "fault_rate": 0.3,
+    "max_faults_in_a_row": 3,
+}
 FAULTS = (*RETRYABLE, "stall", "silent_stall", "html_body", "linger", "gzip", "not_streamed", "redirect", 400)
 RESTARTING = ("openai", "openai-responses", "gemini")
 CONTINUING = ("anthropic", "llamacpp")
@@ -42,8 +49,10 @@ class Sample(NamedTuple):
         return cls(memory, sys.getallocatedblocks(), process.num_fds(), tasks)
 
     @classmethod
-    def median(cls, samples: list["Sample"]) -> "Sample":
-        return cls(*map(statistics.median_low, zip(*samples, strict=True)))
+    def typical(cls, samples: list["Sample"]) -> "Sample":
+        """Medians, but the fewest blocks: the rest is garbage that the collector has yet to reach."""
+        medians = cls(*map(statistics.median_low, zip(*samples, strict=True)))
+        return medians._replace(python_blocks=min(sample.python_blocks for sample in samples))
 
 
 # A leak of one object a stream would exceed the second. The last two swing with the faults of the moment.
@@ -125,23 +134,23 @@ async def soak(restarting: Server, continuing: Server, seconds: float) -> bool:
                 tasks.start_soon(users.ask_until, queue, end)
             while anyio.current_time() < end:
                 samples.append(Sample.take())
-                await anyio.sleep(1)
+                await anyio.sleep(seconds / SAMPLES)
         retries = sum(queue.statistics().retries.values())
     share = (time.process_time() - cpu) / seconds
     print(
         f"{users.outcomes.total():,} streams and {retries:,} retries in {seconds:g} s: {share:.0%} of a core"
     )
     print(", ".join(f"{count:,} {outcome}" for outcome, count in users.outcomes.most_common()), end="\n\n")
-    flat = report(before, samples, Sample.take())
+    flat = report(before, samples, Sample.take(), settled=seconds > SECONDS_TO_SETTLE)
     return flat and not any(outcome.startswith(("WRONG", "FAILED")) for outcome in users.outcomes)
 
 
-def report(before: Sample, samples: list[Sample], after: Sample) -> bool:
+def report(before: Sample, samples: list[Sample], after: Sample, *, settled: bool) -> bool:
     size = len(samples) // 5
-    fifths = [Sample.median(samples[at : at + size]) for at in range(0, 5 * size, size)]
+    fifths = [Sample.typical(samples[at : at + size]) for at in range(0, 5 * size, size)]
     rows = {"Before": before, **{f"Fifth {n}": each for n, each in enumerate(fifths, 1)}, "After": after}
     table(
-        ["Median", "RSS", "Python blocks", "Descriptors", "Tasks"],
+        ["When", "RSS", "Fewest Python blocks", "Descriptors", "Tasks"],
         (
             [name, f"{each.megabytes:.1f} MB", f"{each.python_blocks:,}", *each[2:]]
             for name, each in rows.items()
@@ -151,10 +160,10 @@ def report(before: Sample, samples: list[Sample], after: Sample) -> bool:
     for name, early, late, allowed in zip(Sample._fields, fifths[1], fifths[4], ALLOWED_GROWTH, strict=True):
         verdicts.append(late - early <= allowed)
         verdict = "flat" if verdicts[-1] else "GROWING"
-        print(f"{name}: {verdict} ({late - early:+.1f} from fifth 2 to 5; {allowed:,} allowed)")
+        print(f"{name}: {verdict} ({round(late - early, 1):+,} from fifth 2 to 5; {allowed:,} allowed)")
     released = (after.descriptors, after.tasks) == (before.descriptors, before.tasks)
     print("All descriptors and tasks were released." if released else "Descriptors or tasks were LEFT OVER.")
-    return released and (all(verdicts) or len(samples) < SECONDS_TO_SETTLE)
+    return released and (all(verdicts) or not settled)
 
 
 def main() -> None:
