@@ -1,7 +1,9 @@
 """What makes the streams of one endpoint act together: one line to wait in, and one view of its state."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from typing import Protocol
 
 import anyio
@@ -24,6 +26,10 @@ _DOUBLING = 0.1
 class SharedLimits(Protocol):
     """The same limits, as several processes keep to them together."""
 
+    @property
+    def free(self) -> bool:
+        """`admit` would do nothing."""
+
     async def admit(self, tokens: int) -> None:
         """Wait for the turn of a request that is expected to cost `tokens`."""
 
@@ -31,6 +37,16 @@ class SharedLimits(Protocol):
 
     def pause(self, until: float) -> None:
         """This process has met the endpoint's limit. `until` is on anyio's clock."""
+
+
+@dataclass(slots=True, eq=False)
+class _Waiter:
+    stream: Hashable
+    input_tokens: int
+    max_tokens: int | None
+    hold: bool
+    called: anyio.Event | None = None
+    outcome: Ticket | StreamError | None = None
 
 
 class Limits:
@@ -57,7 +73,7 @@ class Limits:
         self._announced_tokens = Announced("tokens")
         self._pace = Pace()
         self._health = Health(self.max_wait)
-        self._line = anyio.Lock(fast_acquire=True)
+        self._line: OrderedDict[_Waiter, None] = OrderedDict()
         self._changed = Signal()
         self._issued = 0
         self._tokens_issued = 0
@@ -75,7 +91,7 @@ class Limits:
     @property
     def troubled(self) -> bool:
         """The endpoint is down, or limits us: no time for requests that are not needed."""
-        return self._health.down or self._pace.rate is not None or self._line.locked()
+        return self._health.down or self._pace.rate is not None or bool(self._line)
 
     @property
     def throttled(self) -> bool:
@@ -98,42 +114,70 @@ class Limits:
         if self._backend not in (None, backend) or anyio.current_time() < self._issued_at:
             self._start_afresh()
         self._backend = backend
-        if not hold and self.down:
-            raise self._not_held()
-        async with self._line:
-            tokens = input_tokens + int(min(self._typical_output, max_tokens or math.inf))
-            await self._wait_for_turn(tokens, hold)
-            if self.shared:
-                await self.shared.admit(tokens)
-            return self._issue(stream, tokens)
+        waiter = _Waiter(stream, input_tokens, max_tokens, hold)
+        if refusal := self._refusal(waiter):
+            raise refusal
+        self._line[waiter] = None
+        try:
+            if len(self._line) > 1:
+                waiter.called = anyio.Event()
+                await waiter.called.wait()
+            outcome = waiter.outcome or await self._wait_at_front(waiter)
+        except BaseException:
+            if isinstance(waiter.outcome, Ticket):
+                self.settle(waiter.outcome, None, None)
+            raise
+        finally:
+            self._leave_line(waiter)
+        if isinstance(outcome, Ticket):
+            return outcome
+        raise outcome
 
-    def _not_held(self) -> StreamError:
-        return self.halt() or Unavailable("the endpoint is down")
-
-    async def _wait_for_turn(self, tokens: int, hold: bool) -> None:
-        while True:
-            now = anyio.current_time()
-            if halt := self._health.halt(now):
-                raise halt
-            if not hold and self.down:
-                raise self._not_held()
-            free_at = max(
-                self._requests.free_at,
-                self._tokens.free_at,
-                self._announced_requests.free_at(self._issued + 1),
-                self._announced_tokens.free_at(self._tokens_issued + tokens),
-                self._pace.free_at,
-                self._health.free_at,
-            )
-            if free_at > now:
-                self._burst_at = max(self._burst_at, self._pace.paused_until)
-            if self._unanswered >= self._burst and not self._health.down:
-                doublings = math.log2((self._unanswered + 1) / self._burst)
-                free_at = max(free_at, self._burst_at + doublings * _DOUBLING)
-            if free_at <= now:
-                return
+    async def _wait_at_front(self, waiter: _Waiter) -> Ticket | StreamError:
+        while not (refusal := self._refusal(waiter)):
+            tokens = self._expected_tokens(waiter)
+            if (free_at := self._free_at(tokens)) <= anyio.current_time():
+                if self.shared:
+                    await self.shared.admit(tokens)
+                return self._issue(waiter.stream, tokens)
             with anyio.move_on_at(free_at):
                 await self._changed.wait()
+        return refusal
+
+    def _leave_line(self, waiter: _Waiter) -> None:
+        """Serve all who need wait no longer. One a round would crawl, as a busy loop's rounds are long."""
+        was_first = next(iter(self._line), None) is waiter
+        self._line.pop(waiter, None)
+        while was_first and self._line:
+            first = next(iter(self._line))
+            assert first.called
+            first.called.set()
+            first.outcome, tokens = self._refusal(first), self._expected_tokens(first)
+            if first.outcome is None:
+                if self._free_at(tokens) > anyio.current_time() or (self.shared and not self.shared.free):
+                    return
+                first.outcome = self._issue(first.stream, tokens)
+            del self._line[first]
+
+    def _refusal(self, waiter: _Waiter) -> StreamError | None:
+        return self.halt() or (Unavailable("the endpoint is down") if not waiter.hold and self.down else None)
+
+    def _expected_tokens(self, waiter: _Waiter) -> int:
+        return waiter.input_tokens + int(min(self._typical_output, waiter.max_tokens or math.inf))
+
+    def _free_at(self, tokens: int) -> float:
+        free_at = max(
+            self._requests.free_at,
+            self._tokens.free_at,
+            self._announced_requests.free_at(self._issued + 1),
+            self._announced_tokens.free_at(self._tokens_issued + tokens),
+            self._pace.free_at,
+            self._health.free_at,
+        )
+        self._burst_at = max(self._burst_at, self._pace.paused_until)
+        if self._unanswered < self._burst or self._health.down:
+            return free_at
+        return max(free_at, self._burst_at + math.log2((self._unanswered + 1) / self._burst) * _DOUBLING)
 
     def _issue(self, stream: Hashable, tokens: int) -> Ticket:
         now = anyio.current_time()

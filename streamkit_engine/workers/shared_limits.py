@@ -20,6 +20,10 @@ class FleetLimits:
         self._pause_found = 0.0
         self._paused_until = 0.0
 
+    @property
+    def free(self) -> bool:
+        return not self._limited and self._paused_until <= anyio.current_time()
+
     async def admit(self, tokens: int) -> None:
         await self._wait_out_pause()
         if self._limited:

@@ -193,3 +193,19 @@ async def test_streams_skip_an_endpoint_that_is_down_when_they_have_a_fallback()
     streams = await endpoint.job(500, fallback=[answer(0.5, "other")])
     assert {stream.result().text for stream in streams} == {"other"}
     assert endpoint.now < 4 and len(endpoint.sent) < 50
+
+
+async def test_a_line_is_let_through_in_a_few_rounds_of_the_loop():
+    limits, admitted = Limits(), []
+    limits.settle(await limits.admit("refused"), None, RateLimited("busy", retry_after=5))
+
+    async def ask(number):
+        admitted.append(await limits.admit(number))
+
+    async with anyio.create_task_group() as group:
+        for number in range(30):
+            group.start_soon(ask, number)
+        await anyio.sleep(5)
+        for _ in range(8):
+            await anyio.lowlevel.checkpoint()
+        assert len(admitted) == 30
