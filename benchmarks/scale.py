@@ -12,12 +12,11 @@ from typing import Any
 import anyio
 import psutil
 
-from streamkit_engine import Client, StreamQueue, Text, Update
+from streamkit_engine import Client, StreamQueue, StreamState, Text, Update
 from streamkit_engine.testing import Fault, answers
 from streamkit_engine.testing.options import Options
 from streamkit_engine.testing.playback import Playback
 
-from . import clients
 from .measure import in_own_process, run_on, short_warm_up, table, time_client, trust
 from .server import Server
 
@@ -166,15 +165,30 @@ def reword_twice(request: Any) -> str | None:
     return "different_retry" if request.prompt != "warm-up" and request.attempt % 3 else None
 
 
+async def long_texts(url: str, prompts: list[str]) -> list[str]:
+    """A million tokens are some 310 MB of events, which is over the default limit."""
+    shown = {prompt: StreamState() for prompt in prompts}
+
+    def on_flush(updates: list[Update]) -> None:
+        for update in updates:
+            shown[update.id].apply(update.chunks)
+
+    async with (
+        Client("openai:m", base_url=url, api_key="k", max_reply_bytes=2**30) as llm,
+        StreamQueue(None, on_flush=on_flush) as queue,
+    ):
+        for prompt in prompts:
+            queue.enqueue(llm.source(prompt), id=prompt)
+    return [state.text for state in shown.values()]
+
+
 def long_replies(lengths: list[int], loop: str) -> None:
     rows = []
     for tokens in lengths:
         streams, row = max(1, lengths[-1] // 10 // tokens), [f"{tokens:,}"]
         for faults, sent in ((), tokens), (reword_twice, 2 * tokens):
             with Server(tls=True, tokens=tokens, faults=faults, reply=short_warm_up) as server:
-                row.append(
-                    f"{time_client(clients.streamkit, server, streams, sent, loop).cpu_per_token:.2f} µs"
-                )
+                row.append(f"{time_client(long_texts, server, streams, sent, loop).cpu_per_token:.2f} µs")
         rows.append(row)
     print("CPU per token received, unpaced. Target: flat.\n")
     table(["Tokens in a reply", "Without faults", "Cut twice and rewound"], rows)
