@@ -123,7 +123,8 @@ class RemoteRunner:
                 if item := self._items.pop(key, None):
                     outcome = Outcome.stored(record.entry if record else _LOST)
                     self._usage += outcome.state.usage
-                    on_end(item, outcome, outcome.state.error and outcome.state.error.exception())
+                    error = outcome.state.error
+                    on_end(item, outcome, error.exception() if error else None)
                     self._changed.notify()
             await self._changed.wait()
 
