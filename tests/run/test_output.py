@@ -145,3 +145,19 @@ def test_a_complete_output_is_left_alone_until_something_that_it_shows_changes(h
     assert (here.run().code, here.read()[0]["note"]) == (0, "b")
     assert (here.run("--output-format", "csv").code, table("out.jsonl")[0]["note"]) == (0, "b")
     assert here.asked() == ["one"]
+
+
+def test_a_call_whose_outcome_is_unknown_is_listed_in_either_format(here, monkeypatch):
+    monkeypatch.syspath_prepend(os.getcwd())
+    Path("stuck_tools.py").write_text(
+        "import anyio, streamkit_engine\n"
+        "@streamkit_engine.tool(timeout=0.01)\n"
+        "async def pay(amount: int): await anyio.sleep_forever()\n"
+    )
+    here.serve(tool_steps=1)
+    here.write([{"prompt": "Pay", "unknown_outcomes": "mine"}])
+    for name in ("out.csv", "out.jsonl"):
+        assert here.run("--tools", "stuck_tools:pay", output=name).code == 0
+    (cells,), row = table(), json.loads(Path("out.jsonl").read_text())
+    assert cells["input_unknown_outcomes"] == row["input_unknown_outcomes"] == "mine"
+    assert json.loads(cells["unknown_outcomes"])[0]["name"] == row["unknown_outcomes"][0]["name"] == "pay"

@@ -12,7 +12,7 @@ from .runner import Item, Outcome
 
 _TABLE = (
     *("id", "status", "text", "reasoning", "tool_calls", "finish_reason", "input_tokens", "output_tokens"),
-    *("attempts", "error", "model", "refusal", "stitched", "sources"),
+    *("attempts", "error", "model", "refusal", "stitched", "sources", "unknown_outcomes"),
 )
 _LATE = "other_columns"
 _OURS = frozenset({*_TABLE, "usage", _LATE})
