@@ -103,6 +103,25 @@ async def test_an_approval_is_answered_once_and_only_after_it_is_asked(site, pup
     assert (await site.get("/v1/streams/a/approvals")).json() == {"approvals": []}
 
 
+async def test_of_opposite_answers_at_once_only_the_one_that_stands_is_accepted(site, service, puppets):
+    async def slow_tell(*args, tell=service.tell):
+        await anyio.sleep(0.1)
+        return await tell(*args)
+
+    async def answer(approved):
+        response = await site.post("/v1/streams/a/approvals/p", json={"approved": approved})
+        codes.append((response.status_code, approved))
+
+    codes, service.tell = [], slow_tell
+    await site.submit("a")
+    await puppets["a"].say(Approval("p", "Pay?"))
+    async with anyio.create_task_group() as group:
+        for approved in (False, True) * 3:
+            group.start_soon(answer, approved)
+    assert sorted(code for code, _ in codes) == [204] + [409] * 5
+    assert (await until(lambda: puppets["a"].sink.memo.get("approval:p")))["approved"] is min(codes)[1]
+
+
 async def test_listing_pages_and_filters(site, puppets):
     for id in "abcde":
         await site.submit(id)
