@@ -21,6 +21,7 @@ from .access import Action
 from .context import Routes
 from .events import event_stream
 from .ids import new_id, stored_id
+from .params import check_params
 from .wire import json_response, read_json
 
 
@@ -32,6 +33,8 @@ class _Submission(msgspec.Struct, forbid_unknown_fields=True):
     source: str | None = None
 
     def job(self) -> Job:
+        if self.source is None:
+            check_params(self.params)
         if self.prompt is not None and self.messages is not None:
             raise HTTPException(400, "give either prompt or messages, not both")
         if self.prompt and self.prompt.strip():

@@ -122,6 +122,15 @@ async def test_of_opposite_answers_at_once_only_the_one_that_stands_is_accepted(
     assert (await until(lambda: puppets["a"].sink.memo.get("approval:p")))["approved"] is min(codes)[1]
 
 
+async def test_params_may_only_shape_the_answer(site):
+    for name in ("model", "Model", "headers", "context_window_fallbacks", "aws_role_name", "conversation"):
+        response = await site.post("/v1/streams", json={"prompt": "x", "params": {name: "other"}})
+        assert (response.status_code, f"cannot set {name}" in response.text) == (400, True)
+    assert (await site.get("/v1/streams")).json()["streams"] == []
+    params = {"temperature": 0, "max_tokens": 5, "system": "Be brief."}
+    assert (await site.post("/v1/streams", json={"prompt": "x", "params": params})).status_code == 201
+
+
 async def test_listing_pages_and_filters(site, puppets):
     for id in "abcde":
         await site.submit(id)
