@@ -70,7 +70,9 @@ class Agent:
         if params.get("response_format", True) is None:
             del params["response_format"]
         if self.tools:
-            params["tools"] = [*(each.schema for each in self.tools.values()), *(params.get("tools") or ())]
+            if not isinstance(declared := params.get("tools") or (), list | tuple):
+                raise ConfigError(f"`tools` must be a list of declarations, not {type(declared).__name__}")
+            params["tools"] = [*(each.schema for each in self.tools.values()), *declared]
         return _AgentSource(self, prompt, params)
 
 

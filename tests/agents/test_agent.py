@@ -5,9 +5,9 @@ import anyio
 import pydantic
 import pytest
 
-from streamkit_engine import Agent, Approval, Rewind, StreamQueue, open_stream, tool
+from streamkit_engine import Agent, Approval, Client, Rewind, StreamQueue, open_stream, tool
 from streamkit_engine.agents.approval import approval_key, decision
-from streamkit_engine.errors import InvalidOutput
+from streamkit_engine.errors import ConfigError, InvalidOutput
 from streamkit_engine.testing import Fault, Reply, ToolCall
 from tests.agents.support import FORMATS, Script, calling, client, run, until
 
@@ -232,3 +232,13 @@ async def test_the_request_changes_with_the_tools(simulator, pay):
     ]
     assert len({str(agent.source("Hi").request) for agent in agents}) == len(agents)
     assert Agent(llm, [pay]).source("Hi").request == agents[0].source("Hi").request
+
+
+@pytest.mark.parametrize("tools", [5, "search", {"type": "web_search"}])
+def test_declarations_that_are_no_list_are_refused(tools):
+    def one() -> int:
+        return 1
+
+    llm = Client("openai:any", base_url="http://127.0.0.1:1", api_key="none")
+    with pytest.raises(ConfigError, match="`tools` must be a list"):
+        Agent(llm, [one]).source("Hi", tools=tools)
