@@ -122,6 +122,10 @@ class _Run:
         sink, output = self._sink, self._agent._output
         paused = stitched = False
         answer = ""
+        if stored_step(sink.memo, 1):
+            # Its tools may run or wait before any request would mark the stream as under way.
+            sink.attempts -= 1  # the last attempt goes on, and is not counted again
+            sink.begin_attempt()
         for number in itertools.count(1):
             stored = stored_step(sink.memo, number)
             step = stored or await self._ask(number, paused)

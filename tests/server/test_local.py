@@ -67,12 +67,16 @@ async def test_a_wait_for_approval_survives_a_restart(local, simulator):
     async def asked():
         return StreamState((await service.store.get("a")).entry.chunks).attachments
 
+    async def streaming():
+        return (await service.workers())[0].running and await service.store.list(status=Status.STREAMING)
+
     async with Client("openai:any", base_url=sim.url, api_key="none") as llm:
         async with local(Agent(llm, [pay])) as service:
             await service.submit("a", job("Pay"))
             [approval] = await until(asked)
         async with local(Agent(llm, [pay])) as service:
-            assert paid == []
+            await until(streaming)
+            assert (paid, (await service.store.get("a")).entry.attempts) == ([], 1)
             assert await service.tell("a", approval_key(approval.id), decision(True))
             state = await followed(service, "a")
     assert (state.text, paid, len(sim.requests)) == (sim.answer("Pay"), [12500], 2)
