@@ -27,7 +27,7 @@ def sendable(messages: Iterable[Message]) -> list[Message]:
         elif message.role == "user" and last_role == "user":
             sent[-1] = Message("user", f"{sent[-1].text}\n\n{message.text}")
         elif message.role != "tool":
-            # Mistral refuses a user's turn straight after a tool's.
+            # Self-hosted Mistral models may refuse a user's turn straight after a tool's.
             sent += [_INTERRUPTED, message] if last_role == "tool" else [message]
     return sent
 
