@@ -18,10 +18,11 @@ from ..chunks import Approval, Chunk, ToolProgress, ToolResult
 from ..errors import ConfigError
 from ..log import log
 from ..messages import ToolCall, ToolStatus
+from ..queue.approval import approval_key
 from ..source import Sink
 from ..tasks import loop_clock, peel, task_group
 from . import ledger
-from .approval import any_decision, approval_key, denial
+from .approval import any_decision, denial
 from .schemas import json_safe
 from .tools import Tool, ToolContext
 

@@ -12,11 +12,11 @@ import anyio
 from ..chunks import Approval, Chunk, ToolCallReady, ToolResult
 from ..errors import ConfigError
 from ..messages import ToolCall
+from ..queue.approval import decision
 from ..source import Sink, Turns
 from ..state import StreamState
 from ..tasks import Signal, task_group
 from . import ledger
-from .approval import decision
 from .execution import Executor, Toolbox
 from .tools import tools_by_name
 

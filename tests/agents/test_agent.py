@@ -6,8 +6,8 @@ import pydantic
 import pytest
 
 from streamkit_engine import Agent, Approval, Client, Rewind, StreamQueue, open_stream, tool
-from streamkit_engine.agents.approval import approval_key, decision
 from streamkit_engine.errors import ConfigError, InvalidOutput
+from streamkit_engine.queue.approval import approval_key, decision
 from streamkit_engine.testing import Fault, Reply, ToolCall
 from tests.agents.support import FORMATS, Script, calling, client, run, until
 

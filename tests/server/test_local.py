@@ -5,8 +5,8 @@ import pytest
 
 from streamkit_engine import Client, ConfigError, Done, Status, StreamState, Text
 from streamkit_engine.agents import Agent, tool
-from streamkit_engine.agents.approval import approval_key, decision
 from streamkit_engine.journal import Claim, SQLiteJournal
+from streamkit_engine.queue.approval import approval_key, decision
 from streamkit_engine.workers.local import LocalService
 from streamkit_engine.workers.service import Job
 from tests.server.stage import Puppets, until
