@@ -9,9 +9,11 @@ only a few streams flow.
 import math
 import selectors
 import sys
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Self
+from urllib.parse import urlsplit
 
 import anyio
 import pycurl
@@ -39,6 +41,8 @@ class Transport(anyio.AsyncContextManagerMixin):
         self._touched: list[Transfer] = []
         self._just_read: set[int] = set()
         self._flowing = 0
+        self._http2 = http2
+        self._maybe_idle: Counter[str] = Counter()  # connections by host: never fewer than there are
         self._timer = math.inf
         self._batching = False
         self._open = False
@@ -78,11 +82,17 @@ class Transport(anyio.AsyncContextManagerMixin):
         async with self._connections:
             transfer = Transfer(request, self._options, self._touched, on_head)
             self._transfers[transfer.handle] = transfer
+            host = urlsplit(request.url).netloc
+            if self._maybe_idle[host]:
+                self._maybe_idle[host] -= 1
+            elif not self._http2:  # or libcurl would search every busy connection for one to reuse
+                transfer.handle.setopt(pycurl.FRESH_CONNECT, 1)
             try:
                 self._multi.add_handle(transfer.handle)
                 await transfer.finished.wait()
             finally:
                 self._remove(transfer)
+                self._maybe_idle[host] += 1
         if transfer.error:
             raise transfer.error
 
