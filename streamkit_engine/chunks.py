@@ -5,7 +5,7 @@ over HTTP, so a field may be added with a default but never renamed.
 """
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import msgspec
@@ -226,14 +226,13 @@ Chunk = (
 )
 
 
-def join_adjacent(chunks: Iterable[Chunk]) -> list[Chunk]:
+def join_adjacent(chunks: Sequence[Chunk]) -> list[Chunk]:
     """The same chunks, with each run of `Text` or of `Reasoning` made one."""
-    if type(chunks) is list and len(chunks) == 2:  # what most ticks hold, at the usual speeds
-        first, second = chunks
-        if type(first) is Text and type(second) is Text:
-            return [Text(first.delta + second.delta)]
+    deltas = [chunk.delta for chunk in chunks if type(chunk) is Text]
+    if deltas and len(deltas) == len(chunks):  # what nearly every tick holds
+        return [Text("".join(deltas))]
     joined: list[Chunk] = []
-    deltas: list[str] = []
+    deltas = []
     kind: Any = None
     chunk: Any
     for chunk in chunks:

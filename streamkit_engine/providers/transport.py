@@ -7,11 +7,10 @@ only a few streams flow.
 """
 
 import math
-import selectors
 import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from typing import Self
 from urllib.parse import urlsplit
 
@@ -20,17 +19,14 @@ import pycurl
 
 from ..errors import ConnectionLost
 from ..tasks import loop_clock, next_tick, task_group
+from .poller import READ, WRITE, Poller
 from .transfer import Request, Transfer, curl_error, shared_options
 
 _FEW = 8
 _MANY = 100
 _SPARE_DESCRIPTORS = 64
 _POLL_WITHOUT_EPOLL = 0.002
-_INTEREST = {
-    pycurl.POLL_IN: selectors.EVENT_READ,
-    pycurl.POLL_OUT: selectors.EVENT_WRITE,
-    pycurl.POLL_INOUT: selectors.EVENT_READ | selectors.EVENT_WRITE,
-}
+_INTEREST = {pycurl.POLL_IN: READ, pycurl.POLL_OUT: WRITE, pycurl.POLL_INOUT: READ | WRITE}
 
 
 class Transport(anyio.AsyncContextManagerMixin):
@@ -53,7 +49,7 @@ class Transport(anyio.AsyncContextManagerMixin):
         self._nap: anyio.CancelScope | None = None
         capacity = _connection_capacity()
         self._connections = anyio.Semaphore(capacity, fast_acquire=True)
-        with selectors.DefaultSelector() as self._eager, selectors.DefaultSelector() as self._lazy:
+        with closing(Poller()) as self._eager, closing(Poller()) as self._lazy:
             self._multi = multi = pycurl.CurlMulti()
             multi.setopt(pycurl.M_SOCKETFUNCTION, self._watch_socket)
             multi.setopt(pycurl.M_TIMERFUNCTION, self._set_timer)
@@ -107,12 +103,12 @@ class Transport(anyio.AsyncContextManagerMixin):
             transfer.handle.close()
 
     def _watch_socket(self, what: int, fd: int, *_: object) -> None:
-        for selector in self._eager, self._lazy:
-            with suppress(KeyError):
-                selector.unregister(fd)
-        if what in _INTEREST:
-            with suppress(OSError):  # the transfer then runs into its time limit, and the others go on
-                self._eager.register(fd, _INTEREST[what])
+        with suppress(OSError):  # at worst the transfer runs into its time limit, and the others go on
+            for poller in self._eager, self._lazy:
+                if fd in poller.watched:
+                    poller.remove(fd)
+            if what in _INTEREST:
+                self._eager.add(fd, _INTEREST[what])
 
     def _set_timer(self, milliseconds: int) -> None:
         self._timer = math.inf if milliseconds < 0 else self._clock() + milliseconds / 1000
@@ -142,25 +138,24 @@ class Transport(anyio.AsyncContextManagerMixin):
             self._nap = None
 
     def _serve_eager(self) -> None:
-        for key, events in _ready(self._eager):
-            if key.data is self._lazy:
+        watched = self._eager.watched
+        for fd, _ in self._eager.ready():
+            if fd == self._lazy.descriptor or fd not in watched:
                 continue
-            self._multi.socket_action(key.fd, events)  # the two sets of flags have the same values
+            self._multi.socket_action(fd, watched[fd])  # the two sets of flags have the same values
             transfers = self._touched[:]
             self._deliver()
-            if any(transfer.flowing for transfer in transfers) and self._eager.get_map().get(key.fd) is key:
-                self._eager.unregister(key.fd)
-                self._lazy.register(key.fd, key.events)
+            if watched.get(fd) == READ and any(transfer.flowing for transfer in transfers):
+                self._eager.remove(fd)
+                self._lazy.add(fd, READ)
 
     def _serve_lazy(self) -> bool:
         act = self._multi.socket_action
-        ready = _ready(self._lazy)
-        resting = self._just_read if self._batching and self._flowing > _MANY else ()
-        self._just_read = read = set()
-        for key, events in ready:
-            if (fd := key[1]) not in resting:
-                act(fd, events)
-                read.add(fd)
+        ready = set(dict(self._lazy.ready()))
+        crowded = self._batching and self._flowing > _MANY
+        self._just_read = ready - self._just_read if crowded else ready
+        for fd in self._just_read:
+            act(fd, READ)
         self._deliver()
         return bool(ready)
 
@@ -177,23 +172,19 @@ class Transport(anyio.AsyncContextManagerMixin):
             self._transfers[handle].finish(curl_error(code, message))
 
     def _set_batching(self, batching: bool) -> None:
-        """Unless we batch, the lazy sockets wake us too: their selector is watched by the other."""
-        if batching != self._batching and hasattr(self._lazy, "fileno"):
+        """Unless we batch, the lazy sockets wake us too: their poller is watched by the other."""
+        if batching != self._batching and self._lazy.descriptor is not None:
             if batching:
-                self._eager.unregister(self._lazy.fileno())
+                self._eager.remove(self._lazy.descriptor)
             else:
-                self._eager.register(self._lazy.fileno(), selectors.EVENT_READ, self._lazy)
+                self._eager.add(self._lazy.descriptor, READ)
         self._batching = batching
 
     async def _wait_for_sockets(self) -> None:
-        if hasattr(self._eager, "fileno"):
-            await anyio.wait_readable(self._eager.fileno())
-        else:  # Windows has no selector that can itself be waited on
+        if self._eager.descriptor is None:
             await anyio.sleep(_POLL_WITHOUT_EPOLL if self._transfers else math.inf)
-
-
-def _ready(selector: selectors.BaseSelector) -> list[tuple[selectors.SelectorKey, int]]:
-    return selector.select(0) if selector.get_map() else []
+        else:
+            await anyio.wait_readable(self._eager.descriptor)
 
 
 def _connection_capacity() -> int:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Listener = Callable[["Stream", list[Chunk]], None]
 
 
-class Update(msgspec.Struct, frozen=True):
+class Update(msgspec.Struct, frozen=True, gc=False):
     """What one stream gained during a tick, with adjacent text joined."""
 
     id: str

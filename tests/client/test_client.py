@@ -1,15 +1,19 @@
 """Addresses, keys, request bodies, TLS and proxies."""
 
 import copy
+import selectors
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from streamkit_engine import Client, ConfigError, Message, Rewind, StreamQueue
 from streamkit_engine.errors import AuthFailed, ConnectFailed, ProviderError
 from streamkit_engine.provider_errors import provider_error
+from streamkit_engine.providers import poller, transport
+from streamkit_engine.providers.poller import PortablePoller
 from streamkit_engine.testing import Fault
 from tests.client.asking import FORMATS, ask, client
 from tests.scripts import finished
@@ -231,3 +235,14 @@ def test_a_request_above_the_providers_whole_limit_is_not_waited_for():
     message = "Request too large for gpt-5 on tokens per min (TPM): Limit 30000, Requested 50000."
     error = provider_error({"error": {"message": message, "code": "rate_limit_exceeded"}}, 429)
     assert (type(error), error.retryable, error.fatal) == (ProviderError, False, False)
+
+
+@pytest.mark.parametrize("waitable", [True, False])  # as on macOS, and on Windows
+async def test_without_epoll(simulator, monkeypatch, waitable):
+    monkeypatch.setattr(transport, "Poller", PortablePoller)
+    if not waitable:
+        monkeypatch.setattr(poller, "selectors", SimpleNamespace(DefaultSelector=selectors.SelectSelector))
+    sim = simulator(tokens=20, tokens_per_second=100, faults=["reset"])
+    async with client(sim) as llm, StreamQueue(None) as queue:
+        streams = {str(n): queue.enqueue(llm.source(str(n))) for n in range(120)}
+    assert all(stream.result().text == sim.answer(prompt) for prompt, stream in streams.items())
