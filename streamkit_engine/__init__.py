@@ -3,47 +3,60 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .chunks import (
-    Approval,
-    Chunk,
-    Citation,
-    Diff,
-    Done,
-    Error,
-    Reasoning,
-    Rewind,
-    Text,
-    ToolCallDelta,
-    ToolCallReady,
-    ToolCallStart,
-    ToolProgress,
-    ToolResult,
-    Usage,
-)
 from .errors import ConfigError, StreamError, StreamkitError
-from .messages import Message, ToolCall, ToolStatus
-from .policies import Limits, Retry, Timeouts
-from .queue import Budget, Result, Stream, StreamQueue, Update, open_stream
-from .resumable import resumable
-from .routes import Attempt
-from .source import Source
-from .state import StreamState
-from .status import Status
-
-_LAZY = {  # so that the command starts quickly
-    **dict.fromkeys(("Client", "SSEClient"), "providers"),
-    **dict.fromkeys(("Agent", "Chat", "ToolContext", "ToolRunner", "tool"), "agents"),
-}
 
 if TYPE_CHECKING:
     from .agents import Agent, Chat, ToolContext, ToolRunner, tool
+    from .attempts import resumable
+    from .chunks import (
+        Approval,
+        Chunk,
+        Citation,
+        Diff,
+        Done,
+        Error,
+        Reasoning,
+        Rewind,
+        Text,
+        ToolCallDelta,
+        ToolCallReady,
+        ToolCallStart,
+        ToolProgress,
+        ToolResult,
+        Usage,
+    )
+    from .messages import Message, ToolCall, ToolStatus
+    from .policies import Limits, Retry, Timeouts
     from .providers import Client, SSEClient
+    from .queue import Budget, Result, Stream, StreamQueue, Update, open_stream
+    from .routes import Attempt
+    from .source import Source
+    from .state import StreamState
+    from .status import Status
 else:
+    # Lazy, so that the command and the pytest plugin start quickly. Lower layers are searched first.
+    _HOMES = (
+        "chunks",
+        "messages",
+        "status",
+        "state",
+        "policies",
+        "source",
+        "routes",
+        "attempts",
+        "queue",
+        "providers",
+        "agents",
+    )
 
     def __getattr__(name):
-        if name not in _LAZY:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f".{_LAZY[name]}", __name__), name)
+        for home in _HOMES if name in __all__ else ():
+            if value := vars(import_module(f".{home}", __name__)).get(name):
+                return globals().setdefault(name, value)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return [*globals(), *__all__]
 
 
 __all__ = [

@@ -3,11 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..queue.approval import approval_key, decision
+from ..queue.approval import approval_key
 from ..source import Sink
 from ..tasks import task_group
-
-__all__ = ["any_decision", "approval_key", "decision", "denial"]
 
 
 async def any_decision(sink: Sink, ids: Iterable[str]) -> None:

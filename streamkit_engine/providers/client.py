@@ -9,11 +9,11 @@ import msgspec
 
 from ..adapters.decoder import MAX_REPLY_BYTES
 from ..adapters.framing import MAX_EVENT_BYTES
+from ..attempts import Policy, Resumable
 from ..errors import ConfigError
 from ..joins import Way
 from ..messages import Message
 from ..policies import Limits, Retry, Timeouts
-from ..resumable import Policy, Resumable
 from ..routes import Attempt, Route
 from ..source import Sink, Source
 from .background import BackgroundRoute

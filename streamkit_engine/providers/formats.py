@@ -9,10 +9,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import adapters
+from ..errors import ConfigError
 from ..messages import Message
 
 Body = dict[str, Any]
 Turns = Sequence[Message | dict[str, Any]]
+
+_BOUNDS = (
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("minLength", "maxLength", "pattern", "minItems", "maxItems", "uniqueItems"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +76,9 @@ def lookup(body: Any, place: str) -> Any:
 def put(body: Body, place: str, value: Any) -> Body:
     """A copy with `value` at the dotted `place`; the caller's own dicts are never changed."""
     key, _, rest = place.partition(".")
-    return {**body, key: put(body.get(key) or {}, rest, value) if rest else value}
+    if rest and not isinstance(inner := body.get(key) or {}, dict):
+        raise ConfigError(f"the parameter {key} must be an object, not {type(inner).__name__}")
+    return {**body, key: put(inner, rest, value) if rest else value}
 
 
 def _is_chat_tool(tool: object) -> bool:
@@ -98,6 +106,22 @@ def _gemini_choice(mode: str, name: str | None) -> Body:
 def _declaration(function: Body, schema_field: str) -> Body:
     named: Body = {key: function[key] for key in ("name", "description") if key in function}
     return {**named, schema_field: function.get("parameters") or {"type": "object", "properties": {}}}
+
+
+def _bounds_in_words(schema: Any) -> Any:
+    """Anthropic refuses bounds in an output schema, so they go into the description, as its SDK has it."""
+    if isinstance(schema, list):
+        return [_bounds_in_words(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    # Under `properties`, a field of such a name has a schema as its value, and is no bound.
+    bounds = {key: schema[key] for key in _BOUNDS if isinstance(schema.get(key), int | float | str)}
+    kept = {
+        key: value if key in ("const", "enum", "default") and "type" in schema else _bounds_in_words(value)
+        for key, value in schema.items()
+        if key not in bounds
+    }
+    return kept | ({"description": f"{kept.get('description', '')} {bounds}".strip()} if bounds else {})
 
 
 def _moved_max_tokens(place: str) -> dict[str, str]:
@@ -134,7 +158,7 @@ FORMATS = {
         write_tools=lambda functions: [_declaration(each, "input_schema") for each in functions],
         write_choice=_anthropic_choice,
         write_schema=lambda schema: {
-            "output_config.format": {"type": "json_schema", "schema": schema.get("schema")}
+            "output_config.format": {"type": "json_schema", "schema": _bounds_in_words(schema.get("schema"))}
         },
     ),
     "gemini": Format(

@@ -7,13 +7,13 @@ from typing import Any
 
 import anyio
 
+from ..attempts import OneRoute, Policy
 from ..errors import ProviderError, StreamError
 from ..intake import Intake
 from ..joins import Way
 from ..log import log
 from ..messages import Message
 from ..policies import Retry, Timeouts
-from ..resumable import OneRoute, Policy
 from ..routes import Attempt, Plan, Route
 from ..source import Sink, Turns
 from ..state import CHARS_PER_TOKEN, StreamState

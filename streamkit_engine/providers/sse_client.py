@@ -9,10 +9,10 @@ from typing import Any, Self
 import anyio
 
 from ..adapters import SSEDecoder
+from ..attempts import Policy, Resumable
 from ..intake import Intake
 from ..joins import Way
 from ..policies import Limits, Retry, Timeouts
-from ..resumable import Policy, Resumable
 from ..routes import Attempt, Plan, Route
 from ..source import Sink, Source
 from . import exchange

@@ -12,9 +12,9 @@ from typing import Any, Self, TypedDict, Unpack
 import anyio
 from anyio.abc import TaskGroup
 
+from ..attempts import as_source
 from ..chunks import Chunk, Usage, join_adjacent
 from ..errors import ConfigError
-from ..resumable import as_source
 from ..source import Factory, Source
 from ..status import Status
 from ..tasks import task_group

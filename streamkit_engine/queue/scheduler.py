@@ -13,11 +13,11 @@ from typing import Any
 from anyio.abc import TaskGroup
 from anyio.lowlevel import cancel_shielded_checkpoint
 
+from ..attempts import CallbackFailed
 from ..chunks import Chunk, Done, Error, Rewind
 from ..errors import SourceError, TakenOver
 from ..log import log
 from ..policies.failures import cause_of
-from ..resumable import CallbackFailed
 from ..source import Turns
 from ..status import Status
 from ..tasks import Signal, loop_clock

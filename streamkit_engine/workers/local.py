@@ -114,6 +114,8 @@ class LocalService(anyio.AsyncContextManagerMixin):
 
     async def tell(self, id: str, key: str, value: Any) -> bool:
         async with self._change(id):
+            if (record := await self.store.get(id)) and key in (memo := record.entry.memo or {}):
+                return not record.entry.status.finished and memo[key] == value
             stored = await self._journal.amend(id, memo={key: value})
             if stream := self._queue.get(id):
                 stream.tell(key, value)

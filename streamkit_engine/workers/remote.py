@@ -76,7 +76,7 @@ class RedisService(anyio.AsyncContextManagerMixin):
         return bool(await self._fleet.call("abort", id, self.store.retention_ms))
 
     async def tell(self, id: str, key: str, value: Any) -> bool:
-        return bool(await self._fleet.call("tell", id, f"{encode({key: value}).decode()[1:-1]},"))
+        return bool(await self._fleet.call("tell", id, key, f"{encode({key: value}).decode()[1:-1]},"))
 
     def follow(self, id: str, after: int = 0) -> AsyncIterator[Batch]:
         return self._news.follow(id, after)

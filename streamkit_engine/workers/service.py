@@ -33,6 +33,8 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     """Since it started, streams that are still running included."""
     halted: str | None = None
     """The error for which it has stopped taking streams, such as a bad key."""
+    setup: str | None = None
+    """A digest of its model and tools: equal for workers that would ask the same."""
 
 
 def output_tokens(statistics: Statistics, running: Iterable[Stream]) -> int:
@@ -56,7 +58,10 @@ class Service(Protocol):
         ...
 
     async def tell(self, id: str, key: str, value: Any) -> bool:
-        """`Stream.tell`, durably, from any process. Returns whether there was such an unfinished stream."""
+        """`Stream.tell`, durably, from any process. A key's first value stands.
+
+        Returns False if there is no such unfinished stream, or the key has another value.
+        """
         ...
 
     def follow(self, id: str, after: int = 0) -> AsyncIterator[Sequence[tuple[int, Entry]]]:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 
 from ..agents.agent import Model
+from ..attempts import as_source
 from ..errors import ConfigError
-from ..resumable import as_source
 from ..source import Factory, Source
 from .service import Job
 

@@ -18,6 +18,7 @@ import msgspec
 
 from ..agents.agent import Model
 from ..errors import ConfigError, JournalError, StreamError, TakenOver
+from ..journal.codec import fingerprint
 from ..journal.redis.items import told_values
 from ..journal.redis.journal import RETENTION
 from ..journal.store import Record
@@ -77,6 +78,7 @@ class Worker(anyio.AsyncContextManagerMixin):
             raise ConfigError(f"lease is in seconds, from 0.5 to 3600; got {lease}")
         self.name = f"{socket.gethostname()}-{os.getpid()}-{os.urandom(3).hex()}"
         self._llm, self._sources = llm, sources or {}
+        self._setup = fingerprint(llm.source([{"role": "user", "content": "?"}]).request) if llm else None
         self._concurrency, self._lease = concurrency, lease
         self._fleet = Fleet(url, retention=retention, max_wait=math.inf)
         self._journal = self._fleet.journal
@@ -195,7 +197,7 @@ class Worker(anyio.AsyncContextManagerMixin):
         self._tokens = max(self._tokens, output_tokens(statistics, streams))
         running = sum(not stream.waiting for stream in streams)
         info = WorkerInfo(
-            self.name, running, self._concurrency, statistics.retries, self._tokens, self._halted
+            self.name, running, self._concurrency, statistics.retries, self._tokens, self._halted, self._setup
         )
         return msgspec.json.encode(info).decode()
 

@@ -246,3 +246,18 @@ async def test_without_epoll(simulator, monkeypatch, waitable):
     async with client(sim) as llm, StreamQueue(None) as queue:
         streams = {str(n): queue.enqueue(llm.source(str(n))) for n in range(120)}
     assert all(stream.result().text == sim.answer(prompt) for prompt, stream in streams.items())
+
+
+async def test_anthropic_gets_a_schemas_bounds_in_words(simulator):
+    sim, age = simulator(), {"type": "integer", "minimum": 0}
+    schema = {"type": "object", "properties": {"maximum": age}}
+    await ask(
+        sim, "anthropic", {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    )
+    sent = sim.requests[0].body["output_config"]["format"]["schema"]["properties"]
+    assert sent == {"maximum": {"type": "integer", "description": "{'minimum': 0}"}}
+
+
+async def test_a_parameter_of_the_wrong_shape_is_named(simulator):
+    error = (await ask(simulator(), "gemini", {"generationConfig": 5, "max_tokens": 9})).error
+    assert isinstance(error, ConfigError) and "generationConfig" in str(error)

@@ -1,5 +1,7 @@
 """The SDKs' and HTTP libraries' real errors, from a real socket, are classified without importing them."""
 
+from itertools import product
+
 import aiohttp
 import anthropic
 import httpx
@@ -17,10 +19,11 @@ REQUEST = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "max_t
 
 
 @pytest.mark.filterwarnings("error:code property")
-@pytest.mark.parametrize("library", ["openai", "anthropic", "httpx", "aiohttp"])
-async def test_transient_errors_are_retried_and_permanent_ones_not(simulator, library, anyio_backend_name):
-    if (library, anyio_backend_name) == ("aiohttp", "trio"):
-        pytest.skip("aiohttp needs asyncio")
+@pytest.mark.parametrize(
+    ("library", "anyio_backend"),
+    [*product(["openai", "anthropic", "httpx"], ["asyncio", "trio"]), ("aiohttp", "asyncio")],
+)
+async def test_transient_errors_are_retried_and_permanent_ones_not(simulator, library):
     transient = [
         "stale_connection",
         "reset",

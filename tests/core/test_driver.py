@@ -8,6 +8,7 @@ import pytest
 
 from streamkit_engine import Done, Retry, StreamQueue, Text, Timeouts, open_stream, resumable
 from streamkit_engine.errors import SourceError, StreamTimeout, Truncated
+from tests.core.clocks import ASYNCIO
 from tests.scripts import answer, finished, script
 
 pytestmark = pytest.mark.anyio
@@ -89,10 +90,8 @@ async def test_a_scope_of_the_source_fires_in_the_source():
     assert (stream.result().text, other.result().text) == ("xxx", "fine")
 
 
-async def test_a_stray_cancelled_error_fails_only_its_stream(anyio_backend_name):
-    if anyio_backend_name != "asyncio":
-        pytest.skip("only asyncio has them")
-
+@pytest.mark.parametrize("anyio_backend", [ASYNCIO])
+async def test_a_stray_cancelled_error_fails_only_its_stream():
     async def source():
         future = asyncio.get_running_loop().create_future()
         future.cancel()

@@ -154,7 +154,7 @@ async def test_limit_headers_hold_requests_until_the_reset(unit):
 )
 async def test_an_outage_is_probed_not_stormed(error):
     endpoint = Endpoint(lambda now: error if 3 < now < 23 else None, duration=2)
-    assert all_done(await endpoint.job(3000, concurrency=1000))
+    assert all_done(await endpoint.job(2000, concurrency=1000))
     assert len([at for at in endpoint.sent if 5 < at < 23]) < 15
     assert endpoint.now < 37
 

@@ -299,26 +299,22 @@ async def test_restart_from_a_callback():
 
 
 @pytest.mark.parametrize("when", [0, 0.1, 1.1])  # before its start, streaming, and backing off
-@pytest.mark.parametrize("native", [False, True])
-async def test_cancellation_leaves_no_task(when, native, anyio_backend_name):
-    if native and anyio_backend_name != "asyncio":
-        pytest.skip("Task.cancel() is asyncio's")
+async def test_cancellation_leaves_no_task(when, anyio_backend_name):
     before, streams = len(anyio.get_running_tasks()), []
 
     async def job():
         async with StreamQueue(on_flush=len) as queue:
             streams.append(queue.enqueue(resumable(script("x", 1, ConnectionError()))))
 
-    if native:
+    with anyio.move_on_after(when):
+        await job()
+    if anyio_backend_name == "asyncio":
         task = asyncio.create_task(job())
         await asyncio.sleep(when)
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
-    else:
-        with anyio.move_on_after(when):
-            await job()
-    assert streams[0].status == "aborted"
+    assert {stream.status for stream in streams} == {"aborted"}
     assert len(anyio.get_running_tasks()) == before
 
 

@@ -2,7 +2,10 @@
 
 import signal
 
+import anyio
 import pytest
+
+from streamkit_engine.workers import RedisService
 
 PROMPTS = [f"prompt {number}" for number in range(12)]
 
@@ -12,9 +15,37 @@ def arguments(redis_url):
     return ["run", "in.jsonl", "-o", "out.jsonl", "--store", redis_url]
 
 
-def start_worker(here, url, concurrency):
-    model = ["--model", "openai:any", "--base-url", here.sim.url]
+def start_worker(here, url, concurrency, name="any"):
+    model = ["--model", f"openai:{name}", "--base-url", here.sim.url]
     return here.spawn("worker", "--store", url, *model, "--concurrency", str(concurrency))
+
+
+def wait_for_workers(here, url, count):
+    async def live():
+        async with RedisService(url) as service:
+            return len(await service.workers())
+
+    here.wait_until(lambda: anyio.run(live) == count)
+
+
+def test_answers_are_not_reused_once_the_workers_have_another_model(here, redis_url, arguments):
+    here.serve()
+    here.write(["hi"])
+    for name, asked in ("old", 1), ("old", 1), ("new", 2):
+        worker = start_worker(here, redis_url, 1, name)
+        wait_for_workers(here, redis_url, 1)
+        assert here.command(*arguments).code == 0
+        assert (here.read()[0]["model"], len(here.asked())) == (f"openai:{name}", asked)
+        worker.terminate()
+        wait_for_workers(here, redis_url, 0)
+
+
+def test_a_halted_worker_is_reported(here, redis_url, arguments):
+    sim = here.serve(faults=[401])
+    here.write(["hi"])
+    start_worker(here, redis_url, 1)
+    ended = here.command(*arguments)
+    assert "A worker has halted" in ended.err and here.read()[0]["text"] == sim.answer("hi")
 
 
 def test_workers_share_a_job_and_a_second_run_retries_only_what_failed(here, redis_url, arguments):

@@ -43,6 +43,7 @@ async def test_a_restart_takes_up_running_and_waiting_streams_with_what_they_wer
             await service.submit(id, job(id))
         await puppets["running"].say(Text("one"))
         assert await service.tell("waiting", "key", 1)
+        assert not await service.tell("waiting", "key", 2)
         assert await service.abort("aborted")
         assert not await service.tell("aborted", "key", 1)
     assert puppets["waiting"].sink is None

@@ -12,7 +12,7 @@ from benchmarks.chaos import Chaos
 from benchmarks.cluster import Cluster
 from benchmarks.redis_server import free_port
 from streamkit_engine import Approval, StreamState
-from streamkit_engine.agents.approval import approval_key, decision
+from streamkit_engine.queue.approval import approval_key, decision
 from streamkit_engine.testing import Fault
 from streamkit_engine.workers import Job
 from tests.workers.helpers import followed, job, until

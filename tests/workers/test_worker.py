@@ -73,6 +73,7 @@ async def test_a_wait_takes_no_capacity_and_survives_a_hand_over(service, redis_
         assert (await followed(service, "last")).text == "[]"
         for id in waiting:
             assert await service.tell(id, "a", {"yes": None})
+            assert not await service.tell(id, "a", "a second opinion")
         await until(has_heard)
     for id in waiting:
         assert await service.tell(id, "b", 2)

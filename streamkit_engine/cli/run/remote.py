@@ -56,12 +56,22 @@ async def open_remote(
         raise ConfigError("token budgets cannot be kept on workers; limit the rows with --param max_tokens=N")
     if ignored := [f"--{name.replace('_', '-')}" for name in _WORKERS_OPTIONS if getattr(args, name)]:
         say(f"The workers' own settings apply, not this command's {', '.join(ignored)}.")
-    name = None
-    if journal and not (name := await journal.note(_JOB_NOTE)):
-        await journal.write_notes({_JOB_NOTE: (name := secrets.token_hex(8))})
     results = RemoteResults(args.store)
     async with results.service:
+        setups = sorted({worker.setup for worker in await results.service.workers() if worker.setup})
+        name = await _job_name(journal, setups) if journal else " ".join(setups)
         yield RemoteRunner(results, name, args.concurrency)
+
+
+async def _job_name(journal: SQLiteJournal, setups: list[str]) -> str:
+    """The same from run to run, until the workers have another model or other tools."""
+    noted = await journal.note(_JOB_NOTE)
+    if noted and noted["setups"] and setups and set(setups).isdisjoint(noted["setups"]):
+        say("The workers' model or tools have changed, so every row is run afresh.")
+        noted = None
+    noted = noted or {"name": secrets.token_hex(8), "setups": []}
+    await journal.write_notes({_JOB_NOTE: noted | {"setups": noted["setups"] or setups}})
+    return str(noted["name"])
 
 
 def _job(prompt: Prompt | None, params: dict[str, Any]) -> Job:
@@ -71,7 +81,7 @@ def _job(prompt: Prompt | None, params: dict[str, Any]) -> Job:
 class RemoteRunner:
     """`name` keeps this job's answers apart from those of others that ask the same."""
 
-    def __init__(self, results: RemoteResults, name: str | None, window: int | None) -> None:
+    def __init__(self, results: RemoteResults, name: str, window: int | None) -> None:
         self.results = results
         self._service = results.service
         self._name = name
@@ -129,11 +139,15 @@ class RemoteRunner:
             await self._changed.wait()
 
     async def _look(self) -> None:
+        said: set[str] = set()
         while True:
             workers = await self._service.workers()
             capacity = sum(worker.concurrency or _UNCAPPED_WORKER for worker in workers)
             self._window = self._chosen_window or max(2 * capacity, _SMALLEST_WINDOW)
             self._running = sum(worker.running for worker in workers)
+            for reason in {worker.halted for worker in workers if worker.halted} - said:
+                said.add(reason)
+                say(f"A worker has halted, and its rows wait: {reason}")
             shown = dict(islice(self._items.items(), TAILS))
             self._tails = [
                 (shown[key].id, entry.status, StreamState(entry.chunks).tail(400))
