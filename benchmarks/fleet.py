@@ -88,7 +88,7 @@ async def through_outage(client: Any, streams: int, seconds: float) -> list[obje
     prompts = [f"prompt {number}" for number in range(streams)]
     with Server(tokens=40, tokens_per_second=4, record=True) as server:
         job = asyncio.create_task(client(server.url, prompts, streams))
-        while server.statistics().streams_open < streams:
+        while server.statistics().requests < streams:
             await asyncio.sleep(0.1)
         began = time.monotonic()
         server.outage(seconds)

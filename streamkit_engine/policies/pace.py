@@ -71,8 +71,9 @@ class Pace:
             if now >= self._noise_until:  # so noise costs at most a tenth of the time
                 self.paused_until, self._noise_until = now + pause, now + 10 * pause
             return
-        if self.rate is None:
-            pause = max(pause, 1)  # an unpaced burst has filled the limiter's whole window
+        # An unpaced burst has filled the limiter's whole window. And a Retry-After may be just the time
+        # to the next single request, after which a refusal would come too soon to measure anything.
+        pause = max(pause, 1 if self.rate is None else _DEFAULT_PAUSE)
         passed = ticket.serial - self._slowed - self._refused
         self.shut = passed <= 0
         if not self.shut:

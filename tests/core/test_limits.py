@@ -87,6 +87,7 @@ def all_done(streams):
     [
         (40, bucket, 40, None),
         (40, bucket, 40, 1),
+        (40, bucket, 40, 0.02),
         (40, sliding, 1, None),
         (40, sliding, 1, 1),
         (2, bucket, 2, None),
