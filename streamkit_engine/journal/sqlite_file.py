@@ -60,7 +60,7 @@ def _foreign(path: str) -> str:
 
 def _connect(path: str, mode: str, timeout: float = 10) -> sqlite3.Connection:
     uri = f"{Path(path).resolve().as_uri()}?mode={mode}"
-    return sqlite3.connect(uri, timeout, uri=True, isolation_level=None, check_same_thread=False)
+    return sqlite3.connect(uri, timeout=timeout, uri=True, isolation_level=None, check_same_thread=False)
 
 
 def _create(path: str) -> None:
