@@ -308,7 +308,8 @@ class _Attempts:
 
     def _account(self, usage: Usage) -> None:
         """A source that says nothing of tokens gets no `Usage` chunks from us either."""
-        self._owed += usage
+        if usage != _NO_USAGE:  # most requests owe nothing
+            self._owed += usage
         if self._owed != _NO_USAGE and (
             self._routes[self._index].model or self._sink.state.usage.total_tokens
         ):

@@ -121,11 +121,15 @@ class ClientRoute(Route):
         await exchange.stream(self._transport, request, endpoint.new_decoder(), intake, endpoint.secrets)
 
     def recovers(self, plan: Plan, error: BaseException) -> bool:
-        refused = isinstance(error, ProviderError) and not (error.retryable or error.fatal)
-        if refused and plan.way.continues:
+        if _is_refusal(error) and plan.way.continues:
             self._refused = True
             return True
         return False
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """The provider will not take this request, though it may take another."""
+    return isinstance(error, ProviderError) and not (error.retryable or error.fatal)
 
 
 def _size_of_text(value: Any) -> int:
@@ -151,8 +155,7 @@ async def probe(transport: Transport, endpoint: Endpoint) -> Way | None:
                 await OneRoute(_PROBE_POLICY, _ProbeRoute(transport, endpoint, turns, params, sink)).run(sink)
                 endpoint.prefill_way = _way_shown_by(sink.state.text)
             except StreamError as error:
-                refused = isinstance(error, ProviderError) and not (error.retryable or error.fatal)
-                endpoint.prefill_way = Way.RESTART if refused else None
+                endpoint.prefill_way = Way.RESTART if _is_refusal(error) else None
                 endpoint.next_probe_at = anyio.current_time() + _PROBE_AGAIN
             found = endpoint.prefill_way
             log(INFO, "endpoint.probed", model=endpoint.model, prefill=found and found.name.lower())

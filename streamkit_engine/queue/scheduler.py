@@ -225,7 +225,7 @@ class Scheduler:
         stream._again = stream._restarted = True
         if self.recorder:
             self.recorder.leave(stream)
-        stream.error, stream.attempts, stream.timings = None, 0, Timings(self.clock())
+        stream.error, stream.attempts, stream.timings = None, 0, Timings()
         self.set_status(stream, Status.PENDING, Rewind(""))
         self._restart_if_asked(stream)
 

@@ -55,7 +55,6 @@ class Result(msgspec.Struct, frozen=True):
 class Timings(msgspec.Struct, gc=False):
     """Moments on the event loop's clock."""
 
-    enqueued: float
     started: float | None = None
     """When the first attempt began."""
     first_chunk: float | None = None
@@ -80,7 +79,7 @@ class Stream:
         self.error: BaseException | None = None
         self.state = StreamState()
         """The reducer's whole view: attachments, sources, and calls that the provider ran."""
-        self.timings = Timings(scheduler.clock())
+        self.timings = Timings()
         self.source = source
         # The rest belongs to the scheduler.
         self._scheduler = scheduler
