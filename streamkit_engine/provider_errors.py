@@ -8,6 +8,7 @@ import math
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
@@ -118,8 +119,9 @@ def _retry_after(headers: Mapping[str, str], details: list[dict[str, Any]]) -> f
     if value := headers.get("retry-after"):
         if (seconds := _number(value)) is not None:
             return seconds
-        if (date := parsedate_tz(value)) and date[0] <= 9999:
-            return max(0.0, mktime_tz(date) - time.time())
+        if date := parsedate_tz(value):
+            with suppress(ValueError, OverflowError):
+                return max(0.0, mktime_tz(date) - time.time())
     for detail in details:
         if (seconds := _number(str(detail.get("retryDelay")).removesuffix("s"))) is not None:
             return seconds + 1  # Gemini rounds down

@@ -7,7 +7,6 @@ bytes or text, or an HTTP response, and closes it. `limits` are `max_event_bytes
 from .ai_sdk import AISDKDecoder
 from .anthropic import AnthropicDecoder
 from .calls import tool_result
-from .closing import close_source
 from .decoded import Decoded
 from .decoder import Decoder
 from .gemini import GeminiDecoder
@@ -22,13 +21,11 @@ __all__ = [
     "AnthropicDecoder",
     "Decoded",
     "Decoder",
-    "EventMap",
     "GeminiDecoder",
     "OpenAIDecoder",
     "OpenAIResponsesDecoder",
     "SSEDecoder",
     "SSEEvent",
-    "close_source",
     "from_ai_sdk",
     "from_anthropic",
     "from_gemini",

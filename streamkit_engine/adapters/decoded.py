@@ -7,23 +7,9 @@ from typing import Any
 from ..chunks import Chunk, Done, Error
 from ..errors import SourceError
 from .closing import ClosesLikeGenerator, close_source
+from .connections import connection_failure
 from .decoder import Decoder
 from .reading import BYTES, as_bytes, open_pieces
-
-# By name, since no HTTP library is imported: httpx and httpx2, the SDKs, aiohttp, urllib3, anyio, ours.
-_BROKEN_CONNECTION = frozenset(
-    (
-        "OSError",
-        "TransportError",
-        "APIConnectionError",
-        "ClientConnectionError",
-        "ClientPayloadError",
-        "ProtocolError",
-        "ReadTimeoutError",
-        "BrokenResourceError",
-        "ConnectionLost",
-    )
-)
 
 
 class Decoded(ClosesLikeGenerator):
@@ -64,8 +50,7 @@ class Decoded(ClosesLikeGenerator):
                     if end is Error:
                         return
             except Exception as error:
-                broken = any(kind.__name__ in _BROKEN_CONNECTION for kind in type(error).__mro__)
-                if not (done or (broken and decoder.complete)):
+                if not (done or (decoder.complete and connection_failure(error))):
                     raise
         if last := decoder.finish():
             yield last

@@ -3,30 +3,10 @@
 This is an allow-list: whatever is not recognised counts as a programming error and is not retried.
 """
 
-import errno
-from collections.abc import Iterator
-
-from ..errors import ConnectFailed, ConnectionLost, RateLimited, StreamError, StreamTimeout
+from ..adapters.connections import class_names, connection_failure
+from ..errors import RateLimited, StreamError, StreamTimeout
 from ..provider_errors import provider_error
 
-_NEVER_CONNECTED = {
-    "ConnectError",
-    "ConnectTimeout",
-    "ClientConnectorError",
-    "ConnectionRefusedError",
-    "gaierror",
-}
-_BROKEN = {
-    *("ConnectionError", "TimeoutError", "SSLEOFError", "SSLZeroReturnError", "IncompleteRead"),  # stdlib
-    *("IncompleteReadError", "BrokenResourceError", "EndOfStream", "TooSlowError"),  # asyncio, anyio, trio
-    *("TransportError", "NetworkError", "RemoteProtocolError", "TimeoutException"),  # httpx, httpcore
-    *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
-    *("ChunkedEncodingError", "Timeout", "ProtocolError", "ReadTimeoutError"),  # requests, urllib3
-    "APIConnectionError",  # openai, anthropic
-    "ConnectionClosedError",  # websockets
-}
-_MISTAKES = {"UnsupportedProtocol", "LocalProtocolError", "InvalidURL"}
-_NETWORK_DOWN = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENETRESET}
 _WRAPPERS = {"ModelAPIError", "URLError"}  # pydantic-ai, urllib
 
 
@@ -39,18 +19,9 @@ def classify(error: BaseException) -> StreamError | None:
         return members[0] if all(members) else None
     if refusal := _refusal(error):
         return refusal
-    names = _class_names(error)
-    if names & _WRAPPERS and (cause := error.__cause__ or error.__context__):
+    if class_names(error) & _WRAPPERS and (cause := error.__cause__ or error.__context__):
         return classify(cause)
-    if not (names & (_BROKEN | _NEVER_CONNECTED) or getattr(error, "errno", None) in _NETWORK_DOWN):
-        return None
-    behind = set().union(*map(_class_names, _causes(error)))
-    if behind & _MISTAKES:
-        return None
-    message = str(error) or type(error).__name__
-    if "SSLCertVerificationError" in behind:
-        return ConnectFailed(message, retryable=False)
-    return ConnectFailed(message) if behind & _NEVER_CONNECTED else ConnectionLost(message)
+    return connection_failure(error)
 
 
 def cause_of(error: BaseException) -> str:
@@ -73,22 +44,12 @@ def _refusal(error: BaseException) -> StreamError | None:
     candidates = (getattr(owner, name, None) for owner, name in places)
     status = next((code for code in candidates if isinstance(code, int) and 200 <= code < 600), None)
     body = getattr(error, "body", None) or getattr(error, "details", None)
+    # For `raise_for_status()`. The public `content` of httpx and requests raises or blocks if it is unread.
+    body = body or getattr(response, "_content", None)
     # An error inside a stream reaches the openai SDK's users with a body and no status.
-    if status is None and not (body and "APIError" in _class_names(error)):
+    if status is None and not (body and "APIError" in class_names(error)):
         return None
     headers = getattr(error, "headers", None) or getattr(response, "headers", None) or {}
     return provider_error(
         body or str(error), status, {name.lower(): value for name, value in headers.items()}
     )
-
-
-def _class_names(error: BaseException) -> set[str]:
-    return {kind.__name__ for kind in type(error).__mro__}
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(8):  # a chain can loop
-        if error is None:
-            return
-        yield error
-        error = error.__cause__ or error.__context__

@@ -11,7 +11,8 @@ import openai
 import pytest
 import requests
 
-from streamkit_engine.adapters import close_source, from_anthropic, from_openai, from_openai_responses
+from streamkit_engine.adapters import from_anthropic, from_openai, from_openai_responses
+from streamkit_engine.adapters.closing import close_source
 from streamkit_engine.chunks import Done, Text
 from streamkit_engine.errors import RateLimited, SourceError, Truncated
 from streamkit_engine.testing import Simulator
