@@ -21,7 +21,7 @@ from ..errors import ProviderError, Truncated
 from ..provider_errors import provider_error
 from .calls import error_text, new_call_id
 from .decoder import Decoder, finished, tokens
-from .values import Wire, dumps, pack, unpack
+from .values import KEEP_ALIVES, Wire, dumps, pack, unpack
 
 REASONS = {
     **{
@@ -87,7 +87,7 @@ class _Part(Wire, rename="camel"):
 
 
 class AISDKDecoder(Decoder):
-    __slots__ = ("_approvals", "_error", "_names", "_reasoning", "_step", "_text", "_unanswered")
+    __slots__ = ("_approvals", "_arriving", "_error", "_names", "_reasoning", "_step", "_text", "_unanswered")
     _shape = _Part
     _parse = msgspec.json.Decoder(_Part).decode
     _known = frozenset(
@@ -98,6 +98,7 @@ class AISDKDecoder(Decoder):
         super().__init__(**limits)
         self._text, self._reasoning = bytearray(), bytearray()
         self._names: dict[str, str] = {}
+        self._arriving: dict[str, bytearray] = {}  # the arguments of calls that have not ended
         self._unanswered: set[str] = set()
         self._approvals = 0
         self._step = (0, 0, 0, 0, 0)  # how much of each kind there was when the step began
@@ -128,7 +129,7 @@ class AISDKDecoder(Decoder):
                 else:
                     self._reasoning += pack(delta)
                     out.append(Reasoning(delta))
-        elif kind not in ("", "ping", "keepalive", "keep-alive", "heartbeat"):
+        elif kind and kind not in KEEP_ALIVES:
             self.events += 1
             (self._read_tool if kind.startswith("tool-") else self._read_other)(part, out)
         elif part.error:
@@ -164,13 +165,18 @@ class AISDKDecoder(Decoder):
             self._usage = part.total_usage or part.usage or self._usage
             if self._error or part.finish_reason == "error":
                 raise self._error or ProviderError("the reply finished with an error")
+            out += (
+                ToolCallReady(id, self._names[id], None, unpack(raw)) for id, raw in self._arriving.items()
+            )
             self._end(finished(part.finish_reason, REASONS, calls=bool(self._unanswered)), out)
 
     def _reset(self, out: list[Chunk]) -> None:
         text, reasoning, calls, self._approvals, sources = self._step
         del self._text[text:], self._reasoning[reasoning:]
         while len(self._names) > calls:
-            self._unanswered.discard(self._names.popitem()[0])
+            id, _ = self._names.popitem()
+            self._unanswered.discard(id)
+            self._arriving.pop(id, None)
         while len(self._sources) > sources:
             self._sources.popitem()
         self._error = None
@@ -180,12 +186,16 @@ class AISDKDecoder(Decoder):
         kind = part.type
         id = (part.tool_call or part).tool_call_id or part.id or new_call_id()
         if (kind in _STARTS or kind in _CALLS) and id not in self._names:
-            self._names[id] = part.tool_name or ""
+            self._names[id], self._arriving[id] = part.tool_name or "", bytearray()
             out.append(ToolCallStart(id, self._names[id], server=bool(part.provider_executed)))
             if not part.provider_executed:
                 self._unanswered.add(id)
+        if kind in _CALLS or kind in _RESULTS or kind in _FAILURES:
+            self._arriving.pop(id, None)
         if kind in _DELTAS:
             if delta := part.input_text_delta or part.args_text_delta or part.delta:
+                if id in self._arriving:
+                    self._arriving[id] += pack(delta)
                 out.append(ToolCallDelta(id, delta))
         elif kind in _CALLS:
             args = part.args if part.input is None else part.input

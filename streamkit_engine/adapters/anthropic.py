@@ -9,7 +9,7 @@ from ..errors import ProtocolError
 from ..provider_errors import provider_error
 from .calls import OpenCall, error_text
 from .decoder import Decoder, finished, tokens
-from .values import Wire, pack, unpack
+from .values import KEEP_ALIVES, Wire, dumps, pack, unpack
 
 _REASONS = {
     **dict.fromkeys(("end_turn", "stop_sequence"), "stop"),
@@ -90,7 +90,7 @@ class AnthropicDecoder(Decoder):
         self._message_id: str | None = None
         self._reason: str | None = None
         self._refusal: str | None = None
-        # A call without arguments: only what follows tells whether the token limit cut it.
+        # A call without streamed arguments: only what follows tells whether the token limit cut it.
         self._undecided: _Block | None = None
 
     def _unwrap(self, event: object) -> object:
@@ -102,7 +102,7 @@ class AnthropicDecoder(Decoder):
             return self._extend(event, out)
         if kind == "error" or event.error:
             raise provider_error({"error": event.error or event.message})
-        if kind in ("ping", "keepalive", "heartbeat", ""):
+        if not kind or kind in KEEP_ALIVES:
             return None
         self.events += 1
         if kind == "content_block_start":
@@ -191,11 +191,15 @@ class AnthropicDecoder(Decoder):
             return
         self.events += 1
 
+    @property
+    def _stopped_short(self) -> bool:
+        return self._reason not in ("tool_use", "end_turn", "pause_turn", None)
+
     def _stop(self, block: _Block, out: list[Chunk]) -> None:
         if block.open and block.call:
             self._decide(out)
             self._undecided = block
-            if block.call.arguments or block.fields.get("input"):
+            if block.call.arguments or (block.fields.get("input") and not self._stopped_short):
                 self._decide(out)
         block.open = False
 
@@ -204,18 +208,18 @@ class AnthropicDecoder(Decoder):
         if block is None or (call := block.call) is None:
             return
         if not call.arguments and (given := block.fields.get("input")):
-            out.append(ToolCallReady(call.id, call.name, given))
+            # In a reply that is not streamed, a cut call holds the fields that were written so far.
+            out.append(ToolCallReady(call.id, call.name, *((None, dumps(given)) if cut else (given, None))))
         else:
             out.append(ready := call.ready(cut=cut))
             block.fields["input"] = ready.args or {}
 
     def _stop_message(self, out: list[Chunk]) -> None:
-        cut = self._reason not in ("tool_use", "end_turn", "pause_turn", None)
         for block in self._blocks.values():
             if block.open and not self._reason:  # a gateway closed a stream that was cut
                 raise self._truncated()
             self._stop(block, out)
-        self._decide(out, cut=cut)
+        self._decide(out, cut=self._stopped_short)
         content = []
         for block in self._blocks.values():
             kind = block.fields["type"]

@@ -6,7 +6,6 @@ import msgspec
 
 from ..chunks import (
     Chunk,
-    Done,
     Error,
     Reasoning,
     Text,
@@ -21,6 +20,7 @@ from .calls import OpenCall, error_text, new_call_id, parse_arguments
 from .decoder import finished
 
 KINDS = frozenset(("tool-call", *(kind.__struct_config__.tag for kind in get_args(Chunk))))
+_REASON_FIELDS = ("finishReason", "finish_reason", "raw_finish_reason")
 
 
 def text_in(fields: dict[str, Any]) -> str | None:
@@ -39,6 +39,9 @@ def read_typed(kind: str, fields: dict[str, Any], calls: dict[str, OpenCall]) ->
         return _read_tool(kind, fields, calls)
     if kind == "error" and "kind" not in fields and "retryable" not in fields:
         return [Error.of(provider_error(fields))]
+    if kind == "done" and (fields.get("error") or "error" in map(fields.get, _REASON_FIELDS)):
+        why = fields.get("error") or fields.get("summary") or "the reply finished with an error"
+        return [Error.of(provider_error({"error": why}))]
     if kind == "done" and "finishReason" in fields:
         done = finished(fields["finishReason"], REASONS)
         fields = {**fields, "finish_reason": done.finish_reason, "raw_finish_reason": done.raw_finish_reason}
@@ -46,10 +49,7 @@ def read_typed(kind: str, fields: dict[str, Any], calls: dict[str, OpenCall]) ->
         fields = {"sources": [{"url": each} if isinstance(each, str) else each for each in fields["sources"]]}
     if isinstance(fields.get("id"), int):
         fields = {**fields, "id": str(fields["id"])}
-    chunk: Chunk = msgspec.convert({**fields, "type": kind}, Chunk)
-    if type(chunk) is Done and chunk.finish_reason == "other" and chunk.raw_finish_reason == "error":
-        return [Error.of(provider_error(chunk.summary or "the reply finished with an error"))]
-    return [chunk]
+    return [msgspec.convert({**fields, "type": kind}, Chunk)]
 
 
 def _read_tool(kind: str, fields: dict[str, Any], calls: dict[str, OpenCall]) -> list[Chunk]:

@@ -9,7 +9,7 @@ from ..errors import ConfigError
 
 Part = dict[str, Any]
 OPENAI_MEDIA = ("image_url", "file", "input_audio")
-_DATA_URL = re.compile(r"data:([^;,]+)[^,]*;base64,")
+_DATA_URL = re.compile(r"data:([^;,]++)[^,]*;base64,")
 
 
 def _url(part: Part) -> str:

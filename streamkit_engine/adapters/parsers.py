@@ -54,6 +54,8 @@ def _is_text(parts: list[dict[str, Any]]) -> bool:
 
 
 def openai_calls(message: dict[str, Any]) -> list[ToolCall]:
+    if message.get("function_call") and not message.get("tool_calls"):
+        raise ConfigError("write its function_call as tool_calls")
     calls = []
     for given in message.get("tool_calls") or ():
         id = given.get("id") or new_call_id()
@@ -74,12 +76,9 @@ def parse_openai_message(message: object) -> list[Message]:
         role, parts = role_of(fields), parts_of(fields.get("content"))
         text = _joined(parts, "text") or _joined(parts, "refusal", "refusal") or fields.get("refusal") or ""
         if role == "tool":
-            return [
-                Message(
-                    "tool",
-                    tool_results=[ToolResult(fields["tool_call_id"], text if _is_text(parts) else parts)],
-                )
-            ]
+            media = None if _is_text(parts) else Native("openai", {"content": parts})
+            result = ToolResult(fields["tool_call_id"], parts if media else text)
+            return [Message("tool", tool_results=[result], native=media)]
         calls = openai_calls(fields)
         kept = ["reasoning_details", "extra_content", "audio", *["reasoning_content"] * bool(calls)]
         extras = {key: fields[key] for key in kept if fields.get(key)}
@@ -99,7 +98,7 @@ def parse_anthropic_message(message: object) -> list[Message]:
     with explaining("the message"):
         fields = plain(message)
         blocks = parts_of(fields["content"])
-        results = [_anthropic_result(block) for block in blocks if block["type"] == "tool_result"]
+        results = [block for block in blocks if block["type"] == "tool_result"]
         blocks = [block for block in blocks if block["type"] != "tool_result"]
         special = any(block["type"] not in ("text", "tool_use") for block in blocks)
         turn = Message(
@@ -121,7 +120,10 @@ def parse_anthropic_message(message: object) -> list[Message]:
         )
         if not results:
             return [turn]
-        return [Message("tool", tool_results=results), *[turn] * bool(blocks)]
+        only_text = all(_is_text(parts_of(block.get("content"))) for block in results)
+        media = None if only_text else Native("anthropic", results)
+        answers = Message("tool", tool_results=[*map(_anthropic_result, results)], native=media)
+        return [answers, *[turn] * bool(blocks)]
 
 
 def _anthropic_result(block: dict[str, Any]) -> ToolResult:

@@ -16,9 +16,8 @@ from .decoder import Decoder
 from .framing import MAX_EVENT_BYTES, STRAY, Fields, SSEParser
 from .gateway import KINDS, read_typed, text_in
 from .reading import as_bytes, open_pieces
-from .values import Mender, loads
+from .values import KEEP_ALIVES, Mender, loads
 
-_KEEP_ALIVES = ("ping", "keepalive", "keep-alive", "heartbeat")
 _TEXT_EVENTS = ("message", "text")
 _OUR_JSON = re.compile(r'\{\s*"(type|delta|text|content)"\s*:')
 _CHUNKS = get_args(Chunk)
@@ -73,6 +72,7 @@ class SSEDecoder(Decoder):
         "_cursor",
         "_done_on_close",
         "_first",
+        "_heard",
         "_ids",
         "_map",
         "_rejoining",
@@ -86,6 +86,7 @@ class SSEDecoder(Decoder):
         self._done_on_close = done_on_close
         self._spent: Usage | None = None
         self._rejoining = False
+        self._heard = False  # some event has given a chunk
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -208,6 +209,7 @@ class SSEDecoder(Decoder):
 
     def _emit(self, chunks: list[Chunk], out: list[Chunk]) -> None:
         for chunk in chunks:
+            self._heard = True
             if type(chunk) is Done:
                 return self._end(chunk, out)
             if type(chunk) is Error:
@@ -225,6 +227,10 @@ class SSEDecoder(Decoder):
 
     def _close(self, cut: bool, out: list[Chunk]) -> None:
         if self._done_on_close and self.events and not (cut or self._rejoining):
+            if not self._heard:
+                raise ProtocolError(
+                    "the stream ended with no event that gave a chunk; check its format, or map"
+                )
             self._end(Done(), out)
 
     def _truncated(self) -> Truncated:
@@ -246,12 +252,12 @@ def _steps(earlier: str, later: str) -> int:
 
 
 def _keeps_alive(event: SSEEvent) -> bool:
-    if event.event in _KEEP_ALIVES:
+    if event.event in KEEP_ALIVES:
         return True
     try:
         value = loads(event.data)
     except (ValueError, RecursionError):
-        return event.data in _KEEP_ALIVES
+        return event.data in KEEP_ALIVES
     return not value or (
-        isinstance(value, dict) and (value.get("type") in _KEEP_ALIVES or text_in(value) == "")
+        isinstance(value, dict) and (value.get("type") in KEEP_ALIVES or text_in(value) == "")
     )

@@ -1,11 +1,14 @@
 """JSON values from the wire or from an SDK, made plain and always encodable."""
 
 import json
+from functools import partial
 from typing import Any, NoReturn
 
 import msgspec
 
 from ..chunks import Chunk, Reasoning, Text, ToolCallDelta
+
+KEEP_ALIVES = ("ping", "keepalive", "keep-alive", "heartbeat")
 
 
 class Wire(msgspec.Struct, gc=False):
@@ -26,7 +29,7 @@ def _refuse(constant: str) -> NoReturn:
 
 
 def dumps(value: Any) -> str:
-    return msgspec.json.encode(encodable(plain(value))).decode()
+    return msgspec.json.encode(encodable(user_data(value))).decode()
 
 
 def plain(value: Any) -> Any:
@@ -34,9 +37,14 @@ def plain(value: Any) -> Any:
     return msgspec.to_builtins(value, enc_hook=_fields_of)
 
 
-def _fields_of(value: Any) -> Any:
+def user_data(value: Any) -> Any:
+    """Like `plain`, for a user's value, whose defaults count as much as the fields that were set."""
+    return msgspec.to_builtins(value, enc_hook=partial(_fields_of, only_set=False))
+
+
+def _fields_of(value: Any, *, only_set: bool = True) -> Any:
     if hasattr(value, "model_dump"):
-        return value.model_dump(by_alias=True, exclude_unset=True, warnings=False)
+        return value.model_dump(by_alias=True, exclude_unset=only_set, warnings=False)
     if isinstance(value, BaseException):
         return {"name": type(value).__name__, "message": str(value)}
     if hasattr(value, "__dict__"):

@@ -12,7 +12,7 @@ from ..errors import ConfigError
 from ..messages import Message, ToolCall
 from .media import Part, anthropic_part, gemini_part, responses_part
 from .parsers import explaining, openai_calls, parts_of, role_of
-from .values import dumps, plain
+from .values import dumps, plain, user_data
 
 Conversation = Sequence[Message | dict[str, Any]]
 _FOREIGN_PARTS = ("tool_use", "tool_result", "image", "input_text", "output_text", "input_image")
@@ -42,7 +42,12 @@ def _turns(message: Message, format: str) -> list[Any]:
     if message.role == "tool":
         if not message.tool_results:
             raise ConfigError("a tool message needs tool_results")
-        return list(message.tool_results)
+        if native is None:
+            return list(message.tool_results)
+        if native.format == "openai":
+            return [{"role": "tool", "tool_call_id": message.tool_results[0].id, **native.content}]
+        if native.format == format:
+            return [Message("user", native=native)]
     if native and native.format == format != "openai":
         turn: Any = message
     elif native and native.format != "openai" and message.role != "assistant":
@@ -81,9 +86,7 @@ def _output(result: ToolResult) -> str:
 
 
 def _chat_parts(message: Part) -> list[Part]:
-    if message.get("function_call"):
-        raise ConfigError("write its function_call as tool_calls")
-    if "content" not in message and not message.get("tool_calls"):
+    if "content" not in message and not (message.get("tool_calls") or message.get("function_call")):
         raise ConfigError("it has no content")
     return parts_of(message.get("content") or message.get("refusal"))
 
@@ -219,7 +222,7 @@ def to_gemini(messages: Conversation) -> dict[str, Any]:
     def content(turn: Any) -> Part:
         if isinstance(turn, ToolResult):
             return result(
-                turn.id, {"output": plain(turn.result)} if turn.error is None else {"error": turn.error}
+                turn.id, {"output": user_data(turn.result)} if turn.error is None else {"error": turn.error}
             )
         if isinstance(turn, Message) and turn.native:
             return {"role": "model" if turn.role == "assistant" else turn.role, "parts": turn.native.content}

@@ -274,3 +274,44 @@ def test_ai_sdk_reset_step_approvals_and_abort():
     assert [each.call_id for each in state.attachments] == ["kept"]
     assert run(AISDKDecoder(), text("a"), {"type": "abort"}, finish).error.kind == "Truncated"
     assert run(AISDKDecoder(), b'0:"a"\n0:"b').error.kind == "Truncated"
+
+
+def test_the_token_limit_cuts_only_the_last_call_of_an_unstreamed_anthropic_reply():
+    calls = [{"type": "tool_use", "id": id, "name": "pay", "input": {"to": "bob"}} for id in "ab"]
+    body = {"type": "message", "content": calls, "stop_reason": "max_tokens"}
+    state = run(AnthropicDecoder(), json.dumps(body).encode())
+    assert [(call.args, call.raw_args) for call in state.tool_calls] == [
+        ({"to": "bob"}, None),
+        (None, '{"to":"bob"}'),
+    ]
+
+
+def test_an_ai_sdk_call_that_never_ends_keeps_its_raw_arguments():
+    def begun(id):
+        return (
+            {"type": "tool-input-start", "toolCallId": id, "toolName": "pay"},
+            {"type": "tool-input-delta", "toolCallId": id, "inputTextDelta": '{"amount":125'},
+        )
+
+    whole = {"type": "tool-input-available", "toolCallId": "whole", "input": {"amount": 125}}
+    events = *begun("reset"), {"type": "reset-step"}, *begun("whole"), whole, *begun("cut")
+    state = run(AISDKDecoder(), *events, {"type": "finish", "finishReason": "length"})
+    assert [(call.id, call.args, call.raw_args, call.status) for call in state.tool_calls] == [
+        ("whole", {"amount": 125}, None, "pending"),
+        ("cut", None, '{"amount":125', "error"),
+    ]
+
+
+@pytest.mark.parametrize("fields", [{"error": "boom"}, {"finish_reason": "error"}, {"finishReason": "error"}])
+def test_a_done_event_that_reports_an_error_is_no_success(fields):
+    error = run(SSEDecoder(), {"text": "a"}, {"type": "done", **fields}).error
+    assert (error.kind, error.message) == (
+        "ProviderError",
+        fields.get("error", "the reply finished with an error"),
+    )
+
+
+def test_hanging_up_after_only_skipped_events_is_no_empty_success():
+    error = run(SSEDecoder(done_on_close=True), chat(content="a")).error
+    assert error.kind == "ProtocolError"
+    assert "map" in error.message

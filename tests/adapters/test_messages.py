@@ -1,6 +1,7 @@
 import copy
 import json
 
+import pydantic
 import pytest
 
 from streamkit_engine import adapters
@@ -129,3 +130,31 @@ def test_ai_sdk_messages_of_each_version():
         asks, results, says = parse_ai_sdk_message({"role": "assistant", **fields})
         assert [(call.name, call.args) for call in asks.tool_calls] == [("f", {"x": 1})]
         assert (results.tool_results, says.text) == ([ToolResult("a", 2)], "Two")
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_a_result_keeps_the_fields_that_have_their_defaults(write):
+    class Weather(pydantic.BaseModel):
+        degrees: int
+        unit: str = "celsius"
+
+    answer = Message("tool", tool_results=[tool_result("a", Weather(degrees=3))])
+    assert "celsius" in json.dumps(write([CHAT[2], answer]))
+
+
+def test_an_image_in_a_tools_result_never_becomes_text():
+    chat = {"role": "tool", "tool_call_id": "a", "content": CHAT[1]["content"]}
+    assert to_openai(parse_openai_message(chat)) == {"messages": [chat]}
+    assert to_anthropic(parse_openai_message(chat)) == to_anthropic([chat])
+    [turn] = to_anthropic([chat])["messages"]
+    assert to_anthropic(parse_anthropic_message(turn)) == {"messages": [turn]}
+    with pytest.raises(ConfigError, match="only anthropic"):
+        to_openai(parse_anthropic_message(turn))
+
+
+def test_a_legacy_function_call_is_refused_rather_than_dropped():
+    message = {"role": "assistant", "content": None, "function_call": CALLS[0]["function"]}
+    with pytest.raises(ConfigError, match="function_call"):
+        parse_openai_message(message)
+    with pytest.raises(ConfigError, match="function_call"):
+        to_anthropic([message])
