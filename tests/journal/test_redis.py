@@ -244,3 +244,13 @@ def test_a_missing_extra_says_what_to_install(missing):
     assert ended.stdout == "local works\n"
     assert "ConfigError" in ended.stderr
     assert "pip install 'streamkit-engine[workers]'" in ended.stderr
+
+
+@pytest.mark.parametrize("status", [Status.ERROR, Status.ABORTED])
+async def test_a_stream_that_ends_as_it_did_before_is_finished_again(redis_server, status):
+    async with RedisJournal(redis_server.url) as journal:
+        for _ in range(2):
+            await journal.claim([Claim("a", None)])
+            await journal.write([entry(status=status)])
+            assert [each.status for each in await journal.list()] == [status]
+            assert redis_server.command("TTL", "streamkit:stream:a") > 0

@@ -119,7 +119,8 @@ class RedisJournal(anyio.AsyncContextManagerMixin):
             tenure.add(cursor, entry)
             tenure.length += 1
             writes += (id, tenure.epoch, tenure.length, before, item)
-            if entry.status is not last.status or entry.attempts != last.attempts:
+            # A stream that was reopened may end just as it did before.
+            if entry.status is not last.status or entry.attempts != last.attempts or entry.status.finished:
                 changes.append([id, entry.status, entry.attempts])
                 if entry.status.finished:
                     changes[-1].append(f"{cursor} {encode(tenure.snapshot()).decode()}")
