@@ -89,6 +89,7 @@ class Worker(anyio.AsyncContextManagerMixin):
         self._waiting = 0
         self._halted: str | None = None
         self._leaving = False
+        self._last_write_begun, self._left = anyio.Event(), anyio.Event()
         self._tokens = 0
         client = getattr(llm, "llm", llm)
         self._limits: Limits | None = getattr(client, "limits", None)
@@ -110,18 +111,24 @@ class Worker(anyio.AsyncContextManagerMixin):
                     yield self
                     tasks.cancel_scope.cancel()
             finally:
-                with anyio.move_on_after(_LAST_WRITES, shield=True), suppress(JournalError):
-                    await self._leave()
+                try:
+                    with anyio.move_on_after(_LAST_WRITES, shield=True), suppress(JournalError):
+                        await self._leave()
+                finally:
+                    self._left.set()
 
     async def _leave(self) -> None:
         """Without waiting for sources to clean up. Failing that, the lease runs out."""
-        self._leaving, self._journal.link.max_wait, self._queue.concurrency = True, 0, 0
+        self._leaving, self._queue.concurrency = True, 0
+        self._journal.link.max_wait = _LAST_WRITES / 2  # enough to replace connections that were cut
         if self._limits:
             self._limits.shared = None
         streams = self._queue.streams
         for stream in streams:
             self._queue.hand_over(stream.id)
-        await anyio.sleep(2 * TICK)  # for the text of the last tick
+        with anyio.move_on_after(2 * TICK):  # with nothing new, no write comes
+            await self._last_write_begun.wait()
+        await self._journal.confirm([])  # waits for a write that is under way
         for stream in streams:
             await stream.wait()  # one that has just ended is stored as ended
         await self._fleet.call("leave", self.name)
@@ -146,6 +153,8 @@ class Worker(anyio.AsyncContextManagerMixin):
             stream = self._start(held, self._journal.hold(id, *taken[:2]), deaths=taken[2])
             probes = self._halted is not None
             await stream.wait()
+            if self._leaving:  # its last tick is still to be written, and the hand-over goes first
+                await self._left.wait()
         except JournalError:
             return False
         finally:
@@ -267,6 +276,8 @@ class _QueueJournal:
         worker = self._worker
         # Before its claim, an entry can only be the last of an earlier run of the same stream here.
         current = [entry for entry in entries if not ((held := worker._held.get(entry.id)) and held.stored)]
+        if worker._leaving:
+            worker._last_write_begun.set()
         try:
             refused = await worker._journal.write(current)
         except JournalError:

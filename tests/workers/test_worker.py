@@ -242,3 +242,30 @@ async def test_a_stream_that_was_handed_over_goes_ahead_of_the_backlog(service, 
     async with Worker(redis_url, sources=sources, concurrency=1, lease=0.5):
         assert (await followed(service, "first")).text == "[1]"
     assert (await service.store.counts())[Status.PENDING] > 100
+
+
+class Holds(Source):
+    """Says what the test pushes, and never ends."""
+
+    sink = None
+
+    async def run(self, sink):
+        self.sink = sink
+        await anyio.sleep_forever()
+
+
+@pytest.mark.parametrize("connections_cut", [False, True])
+async def test_a_worker_that_leaves_stores_its_last_tick(service, redis_server, connections_cut):
+    source = Holds()
+    await service.submit("a", Job(source="holds"))
+    async with Worker(redis_server.url, sources={"holds": lambda job: source}):
+        await until(lambda: source.sink)
+        source.sink.begin_attempt()
+        await source.sink.persist()
+        source.sink.push([Text("last words")])
+        source.sink.remember("tool", "its result")
+        if connections_cut:  # as a proxy does to idle ones
+            redis_server.command("CLIENT", "KILL", "TYPE", "normal")
+    entry = (await service.store.get("a")).entry
+    assert (entry.chunks, entry.memo) == ([Text("last words")], {"tool": "its result"})
+    assert entry.status is Status.PENDING
