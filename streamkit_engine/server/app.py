@@ -14,6 +14,7 @@ from ..log import log
 from ..workers.service import IdConflict, Service
 from .access import Authorize, Guard, TokenGuard
 from .chat import ChatRoutes
+from .ids import IdRoute
 from .monitor import MonitorRoutes
 from .streams import StreamRoutes
 from .wire import json_response
@@ -50,7 +51,7 @@ def create_app(
             guard.admit(request)
             return await handle(request)
 
-        return Route(path, endpoint, methods=[method], name=handle.__name__)
+        return IdRoute(path, endpoint, methods=[method], name=handle.__name__)
 
     routes = [
         guarded("GET", "/v1/streams/{id}/events", streams.events),

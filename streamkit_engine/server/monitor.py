@@ -49,9 +49,11 @@ class MonitorRoutes(Routes):
             raise HTTPException(400, f"bad query: {error}") from None
         # Read on until the page is full: a shorter one would need a hidden stream's id as its cursor.
         shown: list[Summary] = []
-        after = page.after and stored_id(page.after)
+        after = stored_id(page.after) if page.after else None
         while len(shown) <= page.limit:
             found = await self.service.store.list(status=page.status, after=after, limit=page.limit + 1)
+            if after and not found:
+                await self.record(after)  # one that has expired must not pass for the end of the list
             shown += [each for each in found if await self.guard.allows(request, "read", each.id)]
             if len(found) <= page.limit:
                 break

@@ -1,11 +1,8 @@
 """The routes of one stream."""
 
-from dataclasses import dataclass, field
 from typing import Any
 from uuid import uuid4
-from weakref import WeakValueDictionary
 
-import anyio
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -16,12 +13,12 @@ from ..journal.store import Record
 from ..queue.approval import approval_key, decision
 from ..rows import output_row
 from ..state import StreamState
+from ..workers.params import FOR_ANYONE, check_params
 from ..workers.service import Job
 from .access import Action
 from .context import Routes
 from .events import event_stream
 from .ids import new_id, stored_id
-from .params import check_params
 from .wire import json_response, read_json
 
 
@@ -34,7 +31,7 @@ class _Submission(msgspec.Struct, forbid_unknown_fields=True):
 
     def job(self) -> Job:
         if self.source is None:
-            check_params(self.params)
+            check_params(self.params, FOR_ANYONE)
         if self.prompt is not None and self.messages is not None:
             raise HTTPException(400, "give either prompt or messages, not both")
         if self.prompt and self.prompt.strip():
@@ -52,10 +49,7 @@ class _Answer(msgspec.Struct, forbid_unknown_fields=True):
     reason: str | None = None
 
 
-@dataclass(frozen=True)
 class StreamRoutes(Routes):
-    _answering: WeakValueDictionary[str, anyio.Lock] = field(default_factory=WeakValueDictionary, init=False)
-
     async def submit(self, request: Request) -> Response:
         submission = await read_json(request, _Submission, self.max_body_bytes)
         id = uuid4().hex if submission.id is None else new_id(submission.id)
@@ -96,12 +90,6 @@ class StreamRoutes(Routes):
     async def answer(self, request: Request) -> Response:
         id, approval = await self._id(request, "approve"), request.path_params["approval"]
         answer = await read_json(request, _Answer, self.max_body_bytes)
-        # One at a time, or two could both find it open, and a yes replace a no.
-        async with self._answering.setdefault(id, anyio.Lock()):
-            await self._decide(id, approval, answer)
-        return Response(status_code=204)
-
-    async def _decide(self, id: str, approval: str, answer: _Answer) -> None:
         record = await self.record(id)
         # An answer given ahead would approve a call that nobody has seen.
         if all(asked.id != approval for asked in _approvals(record)):
@@ -109,6 +97,7 @@ class StreamRoutes(Routes):
         told = decision(answer.approved, answer.reason)
         if not (_is_open(record, approval) and await self.service.tell(id, approval_key(approval), told)):
             raise HTTPException(409, "this approval has been answered already, or its stream has finished")
+        return Response(status_code=204)
 
     async def _id(self, request: Request, action: Action) -> str:
         id = stored_id(request.path_params["id"])

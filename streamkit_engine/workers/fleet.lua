@@ -65,14 +65,12 @@ function ops.abort(id, retention)
   return true
 end
 
-function ops.tell(id, name, member)
+function ops.tell(id, name, value)
   if not unfinished(id) then return false end
   local told, worker = field(id, 'told') or '', field(id, 'owner')
   -- The first value stands, or a yes could replace a no. The same again is a call that was retried.
-  if cjson.decode('{' .. string.sub(told, 1, -2) .. '}')[name] ~= nil then
-    return string.find(told, member, 1, true) ~= nil
-  end
-  told = told .. member
+  if string.find(told, name, 1, true) then return string.find(told, name .. value, 1, true) ~= nil end
+  told = told .. name .. value
   call('HSET', stream(id), 'told', told)
   if worker then call('HSET', key('owned:' .. worker), id, told) end
   return true

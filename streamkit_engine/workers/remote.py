@@ -10,7 +10,7 @@ import anyio
 import msgspec
 
 from ..journal.codec import encode, fingerprint
-from ..journal.redis.items import Batch
+from ..journal.redis.items import Batch, to_told
 from ..journal.redis.journal import RETENTION
 from ..journal.redis.link import AT_ONCE
 from ..journal.store import Record
@@ -76,7 +76,7 @@ class RedisService(anyio.AsyncContextManagerMixin):
         return bool(await self._fleet.call("abort", id, self.store.retention_ms))
 
     async def tell(self, id: str, key: str, value: Any) -> bool:
-        return bool(await self._fleet.call("tell", id, key, f"{encode({key: value}).decode()[1:-1]},"))
+        return bool(await self._fleet.call("tell", id, *to_told(key, value)))
 
     def follow(self, id: str, after: int = 0) -> AsyncIterator[Batch]:
         return self._news.follow(id, after)

@@ -6,13 +6,8 @@ from ..agents.agent import Model
 from ..attempts import as_source
 from ..errors import ConfigError
 from ..source import Factory, Source
+from .params import FOR_PROGRAMS, check_params
 from .service import Job
-
-# Gateways such as OpenRouter and LiteLLM take these from a request's body.
-_RUNNERS_SETTINGS = frozenset(
-    {"model", "models", "fallbacks", "deployment_id", "custom_llm_provider", "user_config"}
-    | {"api_key", "api_base", "base_url", "headers", "extra_headers", "extra_body"}
-)
 
 SourceFactories = Mapping[str, Callable[[Job], Source | Factory]]
 
@@ -31,7 +26,5 @@ def job_source(job: Job, llm: Model | None, sources: SourceFactories) -> Source:
 
 def check_job(job: Job) -> None:
     """What can be refused without knowing who will run it."""
-    if job.source is None and (chosen := _RUNNERS_SETTINGS.intersection(job.params)):
-        raise ConfigError(
-            f"a job cannot set {', '.join(sorted(chosen))}: the model, key and endpoint are the worker's"
-        )
+    if job.source is None:
+        check_params(job.params, FOR_PROGRAMS)

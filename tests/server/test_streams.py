@@ -1,11 +1,16 @@
+from urllib.parse import quote
+
 import anyio
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.applications import Starlette
+from starlette.routing import Mount
 
 from streamkit_engine import Approval, Done, Error, Text, ToolCallReady, Usage
 from streamkit_engine.errors import JournalError
+from streamkit_engine.server import create_app
 from streamkit_engine.workers import Job, RedisService
-from tests.server.stage import until
+from tests.server.stage import served, until
 
 pytestmark = pytest.mark.anyio
 
@@ -88,6 +93,26 @@ async def test_an_unknown_stream_is_a_404(site):
         assert (await site.request(method, f"/v1/streams/none{path}")).status_code == 404
 
 
+@pytest.mark.parametrize("id", ["a/b", "a/events", "/é/", "a%2Fb"])
+async def test_a_program_may_choose_an_id_with_a_slash(site, service, puppets, id):
+    await site.submit("a")
+    await service.submit(id, Job([{"role": "user", "content": id}]))
+    await puppets[id].say(Text("Hi"), Approval("p/q", "Pay?"))
+    path = f"/v1/streams/{quote(id, safe='')}"
+    assert (await site.get(path)).json()["id"] == id
+    assert (await site.post(f"{path}/approvals/p%2Fq", json={"approved": True})).status_code == 204
+    assert (await site.delete(path)).json() == {"id": id, "aborted": True}
+    assert '"delta":"Hi"' in (await site.get(f"{path}/events")).text
+
+
+async def test_a_mounted_app_asks_its_host_about_the_whole_id(service):
+    await service.submit("ann/events", Job([{"role": "user", "content": "Hi"}]))
+    app = create_app(service, authorize=lambda request, action, id: id == "ann/events")
+    async with served(Starlette(routes=[Mount("/{tenant}/llm", app)]), "/é/llm") as site:
+        assert (await site.get("/v1/streams/ann%2fevents")).json()["id"] == "ann/events"
+        assert (await site.get("/v1/streams/ann/events")).status_code == 403
+
+
 async def test_an_approval_is_answered_once_and_only_after_it_is_asked(site, puppets):
     async def answer(approved):
         return (await site.post("/v1/streams/a/approvals/p", json={"approved": approved})).status_code
@@ -118,14 +143,17 @@ async def test_of_opposite_answers_at_once_only_the_one_that_stands_is_accepted(
     async with anyio.create_task_group() as group:
         for approved in (False, True) * 3:
             group.start_soon(answer, approved)
-    assert sorted(code for code, _ in codes) == [204] + [409] * 5
-    assert (await until(lambda: puppets["a"].sink.memo.get("approval:p")))["approved"] is min(codes)[1]
+    stands = (await until(lambda: puppets["a"].sink.memo.get("approval:p")))["approved"]
+    assert {approved for code, approved in codes if code == 204} == {stands}
+    assert codes.count((409, not stands)) == 3
 
 
 async def test_params_may_only_shape_the_answer(site):
     for name in ("model", "Model", "headers", "context_window_fallbacks", "aws_role_name", "conversation"):
         response = await site.post("/v1/streams", json={"prompt": "x", "params": {name: "other"}})
         assert (response.status_code, f"cannot set {name}" in response.text) == (400, True)
+    for params in ({"service_tier": "priority"}, {"tools": [{"type": "file_search"}]}):
+        assert (await site.post("/v1/streams", json={"prompt": "x", "params": params})).status_code == 400
     assert (await site.get("/v1/streams")).json()["streams"] == []
     params = {"temperature": 0, "max_tokens": 5, "system": "Be brief."}
     assert (await site.post("/v1/streams", json={"prompt": "x", "params": params})).status_code == 201
@@ -136,12 +164,14 @@ async def test_listing_pages_and_filters(site, puppets):
         await site.submit(id)
     await puppets["c"].say(Error("no", retryable=False))
     await site.row("c", "error")
-    pages, query = [], {"limit": 2}
-    while query.get("after", "") is not None:
+    pages, query = [], {"limit": 2, "after": ""}
+    while query["after"] is not None:
         page = (await site.get("/v1/streams", params=query)).json()
         pages.append("".join(each["id"] for each in page["streams"]))
         query["after"] = page["next"]
     assert pages == ["ab", "cd", "e"]
+    assert (await site.get("/v1/streams?after=e")).json() == {"streams": [], "next": None}
+    assert (await site.get("/v1/streams?after=expired")).status_code == 404  # not the end of the list
     failed = (await site.get("/v1/streams?status=error")).json()["streams"]
     assert failed == [{"id": "c", "status": "error", "attempts": 1}]
     for query in ("limit=0", "limit=1001", "limit=x", "status=lost", "state=done"):

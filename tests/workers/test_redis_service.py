@@ -26,10 +26,48 @@ async def test_a_job_runs_once_however_often_it_is_submitted(service, redis_url,
     assert [request.prompt for request in sim.requests] == ["Hi", "Second"]
 
 
-async def test_a_key_in_a_job_is_never_stored(service):
-    with pytest.raises(ConfigError, match="cannot set api_key"):
-        await service.submit("a", job("Hi", api_key="secret"))
+@pytest.mark.parametrize(
+    ("params", "named"),
+    [
+        ({"api_key": "secret"}, "api_key"),
+        ({"aws_bedrock_runtime_endpoint": "http://127.0.0.1:1"}, "aws_bedrock_runtime_endpoint"),
+        ({"previous_response_id": "resp_1"}, "previous_response_id"),
+        ({"tools": [{"type": "mcp", "name": "f", "server_url": "http://127.0.0.1:1"}]}, "mcp"),
+        ({"tools": [{"functionDeclarations": [], "name": "f", "fileSearch": {}}]}, "fileSearch"),
+        ({"tools": {"type": "file_search"}}, "list of objects"),
+    ],
+)
+async def test_a_job_that_would_misuse_the_key_is_neither_stored_nor_run(
+    service, redis_url, simulator, monkeypatch, params, named
+):
+    with pytest.raises(ConfigError, match=named):
+        await service.submit("a", job("Hi", **params))
     assert await service.store.get("a") is None
+
+    monkeypatch.setattr("streamkit_engine.workers.remote.check_job", lambda job: None)
+    await service.submit("a", job("Hi", **params))
+    async with worker(redis_url, sim := simulator()):
+        assert named in (await followed(service, "a")).error.message
+    assert not sim.requests
+
+
+async def test_a_job_may_declare_functions_and_set_what_batches_do(service):
+    tools = [
+        {"type": "function", "function": {"name": "f"}},
+        {"name": "f", "description": "", "input_schema": {}},
+        {"functionDeclarations": []},
+        {"type": "web_search_20250305", "name": "web_search"},
+    ]
+    assert await service.submit("a", job("Hi", tools=tools, user="ann", service_tier="flex", logprobs=True))
+
+
+async def test_only_a_keys_own_first_value_stands(service):
+    await service.submit("a", job("Hi"))
+    told = {"x": 1, "nested": {"x": 2, "y": 3}, "odd": "\ud800\n", "y": 4}
+    for key, value in [*told.items()] * 2:
+        assert await service.tell("a", key, value)
+        assert not await service.tell("a", "x", 2)
+    assert (await service.store.get("a")).entry.memo == told
 
 
 async def test_a_batch_is_retried_and_replaced_in_bulk(service, redis_url, simulator):

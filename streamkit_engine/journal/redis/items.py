@@ -27,8 +27,12 @@ def from_items(id: str, items: str) -> list[tuple[int, Entry]]:
     return [(int(part[0]), entry) for part, entry in zip(parts, entries, strict=True)]
 
 
+def to_told(key: str, value: Any) -> tuple[str, str]:
+    """A JSON object's member, in two halves. No value holds a line break, so a search finds only keys."""
+    return f"\n{encode(key).decode()}:", f"{encode(value).decode()},"
+
+
 def told_values(told: str) -> dict[str, Any]:
-    """They are stored as the members of a JSON object, each followed by a comma."""
     values: dict[str, Any] = decode(f"{{{told[:-1]}}}".encode())
     return values
 
