@@ -50,19 +50,12 @@ class Endpoint:
         self.limits = limits
         self.size_limits = size_limits
         self.new_decoder()  # checks the size limits
-        self.locate(base_url or os.environ.get(preset.url_variable or "") or preset.host)
+        usual_url = os.environ.get(preset.url_variable or "") or preset.host
+        self.locate(base_url or usual_url)
 
-        if api_key is None:
-            api_key = next(filter(None, map(os.environ.get, preset.key_variables)), None)
-            has_own_header = any(
-                name.lower() in (preset.key_header.lower(), "authorization") for name in headers
-            )
-            if not (
-                api_key or has_own_header or not preset.needs_key or _is_local(self._base.hostname or "")
-            ):
-                raise ConfigError(f"{model} needs a key: set {preset.key_variables[-1]}")
-        self.api_key = key = (api_key or "").strip()
-        credential = {preset.key_header: f"Bearer {key}" if preset.key_header == "Authorization" else key}
+        header, key = self._find_key(headers, usual_url) if api_key is None else (preset.key_header, api_key)
+        key = key.strip()
+        credential = {header: f"Bearer {key}" if header == "Authorization" else key}
         self._headers = header_lines({**preset.headers, **(credential if key else {}), **headers})
         self.secrets = secrets_in(self._base.geturl(), {**headers, "key": key})
 
@@ -70,6 +63,20 @@ class Endpoint:
         """What the probe found; RESTART if the endpoint does not continue."""
         self.probing = anyio.Lock()
         self.next_probe_at = float("-inf")
+
+    def _find_key(self, headers: Mapping[str, str], usual_url: str | None) -> tuple[str, str]:
+        """The environment's key, which may be empty, and the header that it goes in."""
+        preset = self.preset
+        key = next(filter(None, map(os.environ.get, preset.key_variables)), "")
+        if key or any(name.lower() in (preset.key_header.lower(), "authorization") for name in headers):
+            return preset.key_header, key
+        # Such a token is often set for other programs and their gateway, so it follows no other base URL.
+        token = os.environ.get(preset.token_variable or "")
+        if token and f"{usual_url}/".strip().startswith(f"{self._base.scheme}://{self._base.netloc}/"):
+            return "Authorization", token
+        if preset.needs_key and not _is_local(self._base.hostname or ""):
+            raise ConfigError(f"{self.model} needs a key: set {preset.key_variables[-1]}")
+        return preset.key_header, ""
 
     def locate(self, base_url: str | None) -> None:
         if base_url is None:

@@ -24,6 +24,8 @@ class Preset:
     sdk_adds_path: bool = False
     """The vendor's SDK appends `path` to any base URL, not only to a bare host."""
     key_variables: tuple[str, ...] = ()
+    token_variable: str | None = None
+    """A bearer token, for when there is no key."""
     url_variable: str | None = None
     key_header: str = "Authorization"
     needs_key: bool = True
@@ -56,6 +58,7 @@ PRESETS = {
         format="anthropic",
         sdk_adds_path=True,
         key_variables=("ANTHROPIC_API_KEY",),
+        token_variable="ANTHROPIC_AUTH_TOKEN",
         url_variable="ANTHROPIC_BASE_URL",
         key_header="x-api-key",
         headers={"anthropic-version": "2023-06-01"},  # later versions have no temperature, top_p or top_k
