@@ -46,8 +46,14 @@ class Retry:
     """The server's Retry-After replaces `wait`, up to this many seconds."""
 
     def __post_init__(self) -> None:
-        for name, example in ("stop", "stop_after_attempt(5)"), ("wait", "wait_fixed(1)"):
-            if (given := getattr(self, name)) is not None and not callable(given):
+        if not (isinstance(self.max_retry_after, int | float) and self.max_retry_after >= 0):
+            raise ConfigError(f"max_retry_after must be 0 or more seconds; got {self.max_retry_after!r}")
+        for name, given, example in (
+            ("stop", _DEFAULT_STOP if self.stop is None else self.stop, "stop_after_attempt(5)"),
+            ("wait", self.wait, "wait_fixed(1)"),
+            ("retry", self.retry, "retry_if_exception_type(OSError)"),
+        ):
+            if isinstance(given, type) or not callable(given):
                 raise ConfigError(
                     f"{name}= takes one of tenacity's objects, such as {example}; got {given!r}"
                 )
