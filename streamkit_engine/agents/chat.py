@@ -84,11 +84,14 @@ class Chat(anyio.AsyncContextManagerMixin):
         """Start a turn. One that is running is aborted, and keeps what it has so far."""
         if not (isinstance(text, str) and text.strip()):
             raise ConfigError("a message must be some text")
+        return self._start(_Turn(encodable(text)), kept=len(self._turns))
+
+    def _start(self, turn: _Turn, *, kept: int) -> Stream:
         self.abort()
-        turn = _Turn(encodable(text))
-        reply = _Reply(self._agent.source(sendable(_messages([*self._snapshot(), turn])), **self._params))
+        messages = sendable(_messages([*self._snapshot()[:kept], turn]))
+        reply = _Reply(self._agent.source(messages, **self._params))
         self.stream = self._queue.enqueue(reply)
-        self._turns.append((turn, reply))
+        self._turns[kept:] = [(turn, reply)]
         return self.stream
 
     def abort(self) -> None:
@@ -99,8 +102,8 @@ class Chat(anyio.AsyncContextManagerMixin):
         """Drop the last answer and ask again. It is a new run, so the model may call its tools again."""
         if not self._turns:
             raise ConfigError("there is no message to answer again")
-        turn, _ = self._turns.pop()
-        return self.send(turn.prompt)
+        turn, _ = self._turns[-1]
+        return self._start(_Turn(turn.prompt), kept=len(self._turns) - 1)
 
     def reset(self) -> None:
         self.abort()

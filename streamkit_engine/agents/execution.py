@@ -11,6 +11,7 @@ from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
+from anyio.lowlevel import EventLoopToken, current_token
 from msgspec.structs import replace
 
 from ..adapters.values import dumps
@@ -91,6 +92,8 @@ class _Job:
         self._settled = False
         self._clock = loop_clock()
         self._loop_thread = get_ident()
+        # Lets any thread reach the loop. Not for an async tool, which may be blocking the loop meanwhile.
+        self._loop: EventLoopToken | None = None
         self._started_at: float | None = None
 
     @property
@@ -154,6 +157,7 @@ class _Job:
             self._give_up(f"the tool did not return within {timeout:g} s")
 
     async def _await(self, function: Callable[[], Any]) -> None:
+        self._loop = None
         try:
             value = await function()
         except (Exception, SystemExit) as error:
@@ -166,6 +170,7 @@ class _Job:
             self._succeed(value)
 
     async def _run_in_thread(self, function: Callable[[], Any], threads: TaskGroup) -> None:
+        self._loop = current_token()
         returned = anyio.Event()
         awaitable = None
 
@@ -193,10 +198,12 @@ class _Job:
             await self._await(lambda: awaitable)
 
     def _send(self, chunk: Chunk) -> None:
-        if get_ident() != self._loop_thread:
-            anyio.from_thread.run_sync(self._send, chunk)
-        elif not self._settled:
+        if self._settled:
+            return
+        if get_ident() == self._loop_thread:
             self.sink.push([chunk])
+        else:
+            anyio.from_thread.run_sync(self._send, chunk, token=self._loop)
 
     def _succeed(self, value: Any) -> None:
         try:

@@ -21,7 +21,7 @@ _ABSENT = object()
 
 
 class ToolContext:
-    """Given to a tool that has a parameter of this type. It works from the tool's thread too."""
+    """Given to a tool that has a parameter of this type. A sync tool may use it from any thread."""
 
     def __init__(self, call_id: str, idempotency_key: str, send: Callable[[Chunk], None]) -> None:
         self.call_id = call_id

@@ -130,3 +130,11 @@ async def test_a_file_that_is_no_chat_is_refused_and_the_history_kept(simulator,
         with pytest.raises(ConfigError, match="is not a chat"):
             chat.load(tmp_path / "x")
     assert len(chat.messages) == 2
+
+
+async def test_a_regeneration_that_cannot_start_loses_no_turn(simulator):
+    async with client(simulator(reply=Model())) as llm, Chat(llm) as chat:
+        chat.send("one")
+    with pytest.raises(RuntimeError):
+        chat.regenerate()
+    assert said(chat.messages) == [("user", "one"), ("assistant", "answer 1 is here")]

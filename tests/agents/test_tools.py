@@ -1,6 +1,7 @@
 import asyncio
 import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -293,3 +294,18 @@ async def test_the_runner_asks_for_approval():
     pay = tool(lambda amount: amount, name="pay", approval=True)
     assert (await outcome(pay, {"amount": 1}, approve=approve)).result == 1
     assert "denied" in (await outcome(pay, {"amount": 2}, approve=approve)).error
+
+
+@pytest.mark.anyio
+async def test_a_sync_tool_streams_from_threads_of_its_own():
+    seen, contexts = [], []
+
+    def upload(context: ToolContext):
+        contexts.append(context)
+        with ThreadPoolExecutor() as pool:
+            pool.submit(context.progress, "half").result()
+
+    result = await outcome(upload, {}, on_chunk=seen.append)
+    contexts[0].progress("too late")
+    assert result.error is None
+    assert seen == [ToolProgress("1"), ToolProgress("1", "half"), result]
