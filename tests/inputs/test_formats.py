@@ -201,3 +201,15 @@ def test_a_file_is_never_held_whole(rows_of, name):
 
 def test_the_example_file_is_sound():
     assert Rows(Path(__file__).parents[2] / "examples" / "prompts.jsonl").check().count == 20
+
+
+def test_standard_input_stops_at_the_limit_of_columns(stdin, monkeypatch):
+    monkeypatch.setattr("streamkit_engine.cli.inputs.rows.MAX_COLUMNS", 2)
+    stdin.write(b'{"prompt": "a", "x": 1}\n{"prompt": "a", "y": 1}\n{"prompt": "a", "z": 1}\n')
+    with pytest.raises(ConfigError, match="line 3: over the limit of 2 columns"):
+        list(Rows("-", limit=3))
+
+
+@pytest.mark.parametrize("options", [{"name": "in.json"}, {"name": "in", "format": "json"}])
+def test_json_may_break_its_first_line_anywhere(rows_of, options):
+    assert [row.prompt for row in rows_of('{ "id": 1\n, "prompt": "a"\n}', **options)] == ["a"]

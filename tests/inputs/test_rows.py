@@ -158,3 +158,9 @@ def test_param_values_are_json_or_else_text():
 def test_a_bad_param_is_refused(pair):
     with pytest.raises(ConfigError, match="--param"):
         parse_params([pair])
+
+
+def test_a_known_param_that_is_no_json_is_read_like_a_cell():
+    pairs = ["temperature=.5", "parallel_tool_calls=False", "stop_sequences=END", "stop=END"]
+    expected = {"temperature": 0.5, "parallel_tool_calls": False, "stop_sequences": ["END"], "stop": "END"}
+    assert parse_params(pairs) == expected

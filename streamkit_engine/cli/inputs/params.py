@@ -127,7 +127,7 @@ def as_setting(name: str, value: Any) -> dict[str, Any] | None:
 
 
 def parse_params(pairs: Iterable[str]) -> dict[str, Any]:
-    """`--param key=value` options. A value is JSON if it parses, and otherwise text."""
+    """`--param key=value` options. A value is JSON if it parses, and else is read like a cell."""
     params = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
@@ -138,8 +138,9 @@ def parse_params(pairs: Iterable[str]) -> dict[str, Any]:
             raise ConfigError(f"--param cannot set {key}, which streamkit fills in itself")
         try:
             params[key] = parse_json(text)
-        except BadRow as problem:
-            if CONVERTERS.get(key) in (structure, _integer, _number):
-                raise ConfigError(f"--param {key}: {problem}") from None
-            params[key] = text
+        except BadRow:
+            try:
+                params[key] = CONVERTERS.get(key, str)(text)
+            except BadRow as expected:
+                raise ConfigError(f"--param {key} must be {expected}, not {shown(text)}") from None
     return params

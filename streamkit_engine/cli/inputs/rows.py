@@ -49,10 +49,6 @@ class Rows:
         params: Mapping[str, Any] | None = None,
         limit: int | None = None,
     ) -> None:
-        if format not in (None, *FORMATS):
-            raise ConfigError(f"the input format must be one of {', '.join(FORMATS)}, not {format!r}")
-        if limit is not None and limit < 1:
-            raise ConfigError(f"--limit must be at least 1, not {limit}")
         self._origin = Origin(os.fspath(path))
         self._stated_format = format
         self._template = None if template is None else Template(template)
@@ -75,6 +71,7 @@ class Rows:
     def __iter__(self) -> Iterator[Row]:
         checked = self.check().count is not None
         taken = self._given_ids if checked else HashTable()
+        columns: dict[str, Any] = {}
         with self._reading():
             for number, (line, record) in self._records():
                 try:
@@ -84,6 +81,7 @@ class Rows:
                             row.id = f"row-{row.id}"
                     if not checked:
                         _claim_id(row, taken)
+                        _add_columns(row, columns)
                 except BadRow as problem:
                     raise BadRow(str(problem), line) from None
                 yield row
@@ -104,9 +102,7 @@ class Rows:
                     if len(problems) > _PROBLEMS_SHOWN:
                         break
                 else:
-                    columns |= row.extra
-                    if len(columns) > MAX_COLUMNS:
-                        raise BadRow(f"over the limit of {MAX_COLUMNS:,} columns", line)
+                    _add_columns(row, columns)
         except BadRow as problem:
             problems.append((problem.line, str(problem)))
         if problems:
@@ -163,9 +159,16 @@ class Rows:
             return "json"  # which, unlike text, is checked at once even on a pipe
         if self._stated_format or extension in ("jsonl", "ndjson", "json") or _JSON_START.match(first):
             spans_lines = first[0] == "[" or first[-1] in "{[," or ANTHROPIC_BATCH.match(first)
-            return "json" if spans_lines else "jsonl"
+            said_json = (self._stated_format or extension) == "json"  # which may still hold a row a line
+            return "json" if spans_lines or (said_json and first[-1] != "}") else "jsonl"
         header = find_header([first], self._template)
         return "csv" if header and all(map(_COLUMN_NAME.fullmatch, header[1])) else "text"
+
+
+def _add_columns(row: Row, columns: dict[str, Any]) -> None:
+    columns |= row.extra
+    if len(columns) > MAX_COLUMNS:
+        raise BadRow(f"over the limit of {MAX_COLUMNS:,} columns", row.line)
 
 
 def _claim_id(row: Row, taken: HashTable) -> None:
