@@ -1,6 +1,8 @@
 """The `streamkit` command. Each subcommand is a module with `add_arguments(parser)` and `main(args)`."""
 
 import argparse
+import io
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -19,6 +21,7 @@ _COMMANDS = {
 }
 BAD_USAGE = 2
 INTERRUPTED = 130
+PIPE_CLOSED = 141  # as a shell reports a command that SIGPIPE ended
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,7 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="streamkit", description="Run many LLM streams at once, and finish every one correctly."
     )
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # on Windows, a pipe has a code page
     try:
         for name, summary in _COMMANDS.items():
             command = commands.add_parser(name, help=summary, description=summary)
@@ -34,6 +40,14 @@ def main(argv: Sequence[str] | None = None) -> int:
                 module = import_module(f".{name}", __name__)
                 module.add_arguments(command)
         args = parser.parse_args(argv)
+        if args.version:
+            from importlib.metadata import version
+
+            print("streamkit", version("streamkit-engine"))
+            return 0
+        if not args.command:
+            parser.print_help(sys.stderr)
+            return BAD_USAGE
         return int(module.main(args))
     except StreamkitError as error:
         from ..terminal import inert
@@ -42,3 +56,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return BAD_USAGE
     except KeyboardInterrupt:
         return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        return PIPE_CLOSED

@@ -18,7 +18,7 @@ from ..providers.endpoint import RESUME_MODES
 
 Number = TypeVar("Number", int, float)
 
-_FALLBACK = re.compile(r"(?P<model>.+?)(@(?P<url>https?://[^#]+))?(#(?P<variable>\w+))?")
+_FALLBACK = re.compile(r"(?P<model>.+?)(@(?P<url>https?://[^#]+))?(#(?P<variable>.+))?")
 
 
 def positive(kind: Callable[[str], Number]) -> Callable[[str], Number]:
@@ -61,11 +61,15 @@ def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def log_to_stderr(level: int) -> None:
+    logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s")
+    logging.getLogger("streamkit").setLevel(level)
+
+
 def make_client(args: argparse.Namespace, **overrides: Any) -> Client:
     """The client that the options describe. It says so if the answers will be simulated."""
     if args.verbose:
-        logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s")
-        logging.getLogger("streamkit").setLevel(logging.INFO)
+        log_to_stderr(logging.INFO)
     settings = _policy(args) if "resume" in args else {}
     client = Client(args.model, base_url=args.base_url, http2=args.http2, **settings | overrides)
     if client.simulated:
@@ -91,7 +95,10 @@ def _fallback(spec: str, args: argparse.Namespace) -> str | Client:
     if not parts or not (parts["url"] or parts["variable"]):
         return spec
     # The preset's usual key is for the preset's usual host.
-    key = os.environ.get(parts["variable"]) if parts["variable"] else ""
-    if key is None:
-        raise ConfigError(f"the fallback {parts['model']} needs a key: set {parts['variable']}")
-    return Client(parts["model"], base_url=parts["url"], api_key=key, resume=args.resume)
+    model, url, variable = parts.group("model", "url", "variable")
+    key = os.environ.get(variable, "") if variable else ""
+    if variable and not key:  # the name is not shown, since it may be the key itself
+        raise ConfigError(f"the fallback {model} needs a key: set the variable that is named after its #")
+    if not url and model.partition(":")[0] == args.model.partition(":")[0]:
+        url = args.base_url
+    return Client(model, base_url=url, api_key=key, resume=args.resume)

@@ -19,7 +19,7 @@ from .run.command import is_url
 from .run.output import default_journal
 from .run.plan import PLAN_NOTE, page_note
 from .run.runner import Outcome, Results
-from .run.view import failure, rows
+from .run.view import cause, failure, rows
 
 _PAGE = 1000
 _UNDONE = (Status.ERROR, Status.ABORTED)
@@ -84,7 +84,7 @@ class _Report:
         state = "Running" if self.running else "Stopped" if finished != self.total else "Finished"
         opening = "" if self.running is None else f"{state}: "
         lines = [f"{opening}{rows(self.total or seen)}{share}: {', '.join(figures)}"]
-        lines += [f"  {failure(id, outcome)}" for id, outcome in self.failures]
+        lines += [failure(id, cause(outcome)) for id, outcome in self.failures]
         if more := counts[Status.ERROR] - len(self.failures):
             lines.append(f"  ... and {more:,} more; see --failures")
         return "\n".join(lines)

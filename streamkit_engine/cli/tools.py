@@ -1,4 +1,4 @@
-"""`--tools module:name`, for the subcommands that can run tools."""
+"""`--tools module:name`, and other options that name the user's own code."""
 
 import argparse
 import os
@@ -42,22 +42,26 @@ def with_tools(llm: Model, args: argparse.Namespace, *, can_approve: bool = True
     return agent
 
 
-def _load(spec: str) -> list[Callable[..., Any]]:
+def load_named(option: str, spec: str) -> Any:
     module_name, _, name = spec.rpartition(":")
     module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
     if not name or not module_name or module_name.startswith("."):
         raise ConfigError(
-            f"--tools takes MODULE:NAME, such as my_tools:TOOLS for my_tools.py in this folder; got {spec!r}"
+            f"{option} takes MODULE:NAME, such as mine:NAME for mine.py in this folder; got {spec!r}"
         )
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
         module = import_module(module_name)
     except Exception as error:
-        raise ConfigError(f"--tools cannot import {module_name}: {type(error).__name__}: {error}") from None
+        raise ConfigError(f"{option} cannot import {module_name}: {type(error).__name__}: {error}") from None
     if not hasattr(module, name):
-        raise ConfigError(f"--tools: {getattr(module, '__file__', None) or module_name} has no {name!r}")
-    found = getattr(module, name)
+        raise ConfigError(f"{option}: {getattr(module, '__file__', None) or module_name} has no {name!r}")
+    return getattr(module, name)
+
+
+def _load(spec: str) -> list[Callable[..., Any]]:
+    found = load_named("--tools", spec)
     if not (callable(found) or (isinstance(found, list | tuple) and found)):
         raise ConfigError(f"--tools: {spec} must be a function, or a list of one or more")
     return [found] if callable(found) else list(found)

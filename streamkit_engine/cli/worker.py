@@ -3,7 +3,6 @@
 import argparse
 import logging
 import os
-import pkgutil
 import signal
 import sys
 from contextlib import AsyncExitStack
@@ -12,8 +11,8 @@ from typing import Any
 import anyio
 
 from ..errors import ConfigError
-from .options import add_model_arguments, add_policy_arguments, make_client, positive
-from .tools import add_tools_argument, with_tools
+from .options import add_model_arguments, add_policy_arguments, log_to_stderr, make_client, positive
+from .tools import add_tools_argument, load_named, with_tools
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,11 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if not args.model and (args.tools or not args.sources):
         raise ConfigError("a worker needs --model" + (" for its --tools" if args.tools else ", or --sources"))
-    logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s")
-    logging.getLogger("streamkit").setLevel(logging.INFO if args.verbose else logging.WARNING)
-    logging.getLogger("docket").setLevel(
-        logging.CRITICAL
-    )  # an outage is one line of ours, not a page of these
+    log_to_stderr(logging.INFO if args.verbose else logging.WARNING)
+    # An outage is one line of ours, not a page of these.
+    logging.getLogger("docket").setLevel(logging.CRITICAL)
     anyio.run(_work, args)
     return 0
 
@@ -60,11 +57,7 @@ async def _work(args: argparse.Namespace) -> None:
 
 
 def _load_sources(spec: str) -> dict[str, Any]:
-    sys.path.insert(0, os.getcwd())
-    try:
-        sources = pkgutil.resolve_name(spec)
-    except Exception as error:
-        raise ConfigError(f"--sources cannot load {spec}: {type(error).__name__}: {error}") from None
+    sources = load_named("--sources", spec)
     if not (isinstance(sources, dict) and sources and all(map(callable, sources.values()))):
         raise ConfigError(f"--sources: {spec} must be a dict from names to functions that take a Job")
     return sources

@@ -1,9 +1,14 @@
 import json
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
+from rich.console import Console
 
 from streamkit_engine.cli import main
+from streamkit_engine.cli.bench.load import Level, Load
+from streamkit_engine.cli.bench.report import print_report
 
 
 def command(capsys, name, sim, *options, model="llamacpp:m"):
@@ -70,3 +75,38 @@ def test_an_unwritable_file_is_reported_before_any_request(simulator, capsys, tm
     sim = simulator()
     code, _, err = command(capsys, "bench", sim, "--json", str(tmp_path / "missing" / "x.json"))
     assert (code, sim.requests) == (2, []) and "cannot write" in err
+
+
+def test_a_second_benchmark_repeats_no_prompt_for_a_cache_to_answer(simulator):
+    sim = simulator(tokens=2)
+    bench = ["bench", "--model", "vllm:m", "--base-url", sim.url, "--requests", "3"]
+    for _ in range(2):
+        subprocess.run([sys.executable, "-m", "streamkit_engine", *bench], check=True, capture_output=True)
+    assert len({request.prompt for request in sim.requests}) == 6
+
+
+def test_a_chart_on_standard_output_stands_alone(simulator, capsys):
+    _, out, err = command(capsys, "bench", simulator(tokens=2), "--requests", "1", "--chart", "-")
+    assert ElementTree.fromstring(out).tag.endswith("svg") and "whole reply" in err
+
+
+@pytest.mark.parametrize("options", [["--json", "in"], ["--json", "x", "--chart", "./x"]])
+def test_the_figures_replace_neither_the_prompts_nor_each_other(
+    simulator, capsys, tmp_path, monkeypatch, options
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in").write_text("Hello\n")
+    code, _, err = command(capsys, "bench", simulator(), "--input", "in", "--requests", "1", *options)
+    assert (code, (tmp_path / "in").read_text()) == (2, "Hello\n") and "different files" in err
+
+
+def test_a_refused_benchmark_leaves_no_file(simulator, capsys, tmp_path):
+    code, *_ = command(capsys, "bench", simulator(), "--json", str(tmp_path / "x.json"), model="nope")
+    assert (code, list(tmp_path.iterdir())) == (2, [])
+
+
+@pytest.mark.parametrize(("cpu", "advice"), [(0.01, "the machine is busy"), (0.95, "split the load")])
+def test_a_late_client_is_told_whether_it_or_the_machine_is_busy(capsys, cpu, advice):
+    level = Level(Load(1), 1, 1, None, None, None, 1, 1, {}, {}, None, False, cpu, 0.008, True)
+    print_report(Console(), [level], simulated=False)
+    assert advice in capsys.readouterr().out

@@ -22,7 +22,7 @@ def test_rows_come_out_whole_and_in_order_over_a_flaky_connection(here):
     assert [(row["id"], row["status"], row["text"], row["topic"]) for row in here.read()] == [
         (6 - n, "done", sim.answer(prompt), [n]) for n, prompt in enumerate(PROMPTS)
     ]
-    assert "6 done, 0 failed, 0 cut by the token limit" in ended.err
+    assert "6 done, 0 failed\n" in ended.err
     assert "tokens/s), 1 retry (1 ConnectionLost)" in ended.err
     assert sorted(os.listdir()) == ["in.jsonl", "out.jsonl", "out.jsonl.journal"]
     assert b"made-up-key" not in Path("out.jsonl.journal").read_bytes()
@@ -188,3 +188,18 @@ def test_a_row_that_finds_room_just_as_the_job_stops_does_not_hold_it_open(here,
     here.serve()
     here.write(PROMPTS)
     assert (here.run().code, here.asked()) == (130, [])
+
+
+def test_max_tokens_limits_the_rows_that_set_none(here):
+    here.serve()
+    here.write([{"prompt": "one", "max_tokens": 3}, "two"])
+    assert "2 done (2 cut by the token limit), 0 failed" in here.run("--max-tokens", "2").err
+    assert [row["usage"]["output_tokens"] for row in here.read()] == [3, 2]
+
+
+def test_rows_that_failed_alike_share_a_line_and_hide_no_other_cause(here):
+    here.serve(faults=lambda request: 422 if request.prompt == "odd" else 400)
+    here.write([*PROMPTS, "odd"])
+    first, second = [line for line in here.run().err.splitlines() if line.startswith("  ")]
+    assert first.startswith("  1 and 5 more: ProviderError: HTTP 400")
+    assert second.startswith("  7: ProviderError: HTTP 422")

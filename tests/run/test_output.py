@@ -114,8 +114,8 @@ def test_columns_that_clash_with_ours_are_kept(here):
 
 @pytest.mark.parametrize(("name", "delimiter"), [("out.csv", ","), ("out.TSV", "\t")])
 def test_a_table_holds_no_formula(here, name, delimiter):
-    active = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", " =1", "\r=1"]
-    harmless = ["-5", "+1.5", 'a,"b"\n;=c', "é"]
+    active = ["=1+1", "+A1", "-2+3", "-E1", "@SUM(A1)", "\t=1", " =1", "\r=1"]
+    harmless = ["-5", "+1.5", "-1e-05", "-.5", 'a,"b"\n;=c', "é"]
     here.serve(reply=lambda request: (active + harmless)[int(request.prompt)])
     here.write([{"prompt": str(number), "=key": "=value"} for number in range(len(active + harmless))])
     here.run(output=name)
@@ -137,7 +137,7 @@ def test_a_complete_output_is_left_alone_until_something_that_it_shows_changes(h
     here.write([{"prompt": "one", "max_tokens": 2, "note": "a"}])
     here.run()
     written = os.stat("out.jsonl")
-    assert "1 cut by the token limit\nout.jsonl already holds the 1 row" in here.run().err
+    assert "1 cut by the token limit), 0 failed\nout.jsonl already holds the 1 row" in here.run().err
     assert os.stat("out.jsonl").st_mtime_ns == written.st_mtime_ns
     os.remove("out.jsonl")
     assert (here.run().code, here.read()[0]["note"]) == (0, "a")

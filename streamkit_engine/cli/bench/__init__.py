@@ -1,8 +1,10 @@
 """`streamkit bench`: load an endpoint, and report its latency and throughput."""
 
 import argparse
+import itertools
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import anyio
@@ -10,13 +12,13 @@ import msgspec
 from rich.console import Console
 
 from ...errors import ConfigError
-from ..inputs import FORMATS, Row, Rows, parse_params
+from ..inputs import FORMATS, Rows, parse_params
 from ..options import Number, add_model_arguments, add_policy_arguments, make_client, positive
 from .chart import chart
 from .load import Level, Load, Prompt, run_level
 from .report import print_report
 
-_PROMPT = "Request {number}. Write a few paragraphs about the sea."  # numbered, so that no cache answers
+_PROMPT = "Request {tag}. Write a few paragraphs about the sea."  # a random tag, so that no cache answers
 
 
 def _levels(kind: Callable[[str], Number]) -> Callable[[str], list[Number]]:
@@ -45,20 +47,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    prompt = _prompts(args)
+    files = [
+        os.path.realpath(path) for path in (args.input, args.json, args.chart) if path not in (None, "-")
+    ]
+    if len(set(files)) < len(files) or args.json == args.chart == "-":
+        raise ConfigError("--input, --json and --chart must name different files")
+    prompts = _prompts(args)
+    llm = make_client(args, batch_reads=False)  # a batched read would blur the times by up to a tick
     loads = [Load(rate=rate) for rate in args.rate or ()] or [Load(n) for n in args.concurrency or [8]]
     for path in args.json, args.chart:
         if path not in (None, "-"):
             _write(path, None)  # find out now, before any money is spent
-    console = Console(stderr=args.json == "-", highlight=False)
-    llm = make_client(args, batch_reads=False)  # a batched read would blur the times by up to a tick
+    console = Console(stderr="-" in (args.json, args.chart), highlight=False)
     levels: list[Level] = []
 
     async def sweep() -> None:
         async with llm:
             for load in loads:
                 with console.status(f"Measuring {load}"):
-                    levels.append(await run_level(llm, load, args.requests or load.usual_requests, prompt))
+                    levels.append(await run_level(llm, load, args.requests or load.usual_requests, prompts))
                 if levels[-1].stopped:
                     return
 
@@ -71,16 +78,12 @@ def main(args: argparse.Namespace) -> int:
     return int(any(level.errors for level in levels))
 
 
-def _prompts(args: argparse.Namespace) -> Callable[[int], Prompt]:
+def _prompts(args: argparse.Namespace) -> Iterator[Prompt]:
     params = {"max_tokens": args.max_tokens, **parse_params(args.param)}
     if not args.input:
-        return lambda number: (_PROMPT.format(number=number), params)
-    given = Rows(args.input, format=args.input_format)
-    given.check()
-    rows: list[Row] = list(given)
-    if not rows:
-        raise ConfigError(f"{args.input} holds no prompts")
-    return lambda number: (rows[number % len(rows)].prompt, params | rows[number % len(rows)].params)
+        return ((_PROMPT.format(tag=os.urandom(4).hex()), params) for _ in itertools.count())
+    rows = Rows(args.input, format=args.input_format, params=params)
+    return itertools.cycle([(row.prompt, row.params) for row in rows])
 
 
 def _save(args: argparse.Namespace, levels: list[Level]) -> None:

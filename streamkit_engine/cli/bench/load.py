@@ -1,9 +1,8 @@
 """Put one level of load on an endpoint, and time every token as it arrives."""
 
-import itertools
 from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
 from time import perf_counter, thread_time
 from typing import Any
 
@@ -20,7 +19,6 @@ Prompt = tuple[str | list[dict[str, Any]], dict[str, Any]]
 _HEARTBEAT = 0.02
 _BUSY = 0.85
 _LATE = 0.005
-_numbers = itertools.count()
 
 
 class Load(msgspec.Struct, frozen=True):
@@ -36,7 +34,7 @@ class Load(msgspec.Struct, frozen=True):
 
 
 class Level(msgspec.Struct, frozen=True):
-    """Times are in seconds, from when a request was first sent or, at a rate, was due."""
+    """Times are in seconds, from when a request was first sent or, at a rate, was queued."""
 
     load: Load
     done: int
@@ -99,7 +97,7 @@ class _Stopwatch:
             self.lags.append(max(perf_counter() - due, 0))
 
 
-async def run_level(llm: Client, load: Load, requests: int, prompt: Callable[[int], Prompt]) -> Level:
+async def run_level(llm: Client, load: Load, requests: int, prompts: Iterator[Prompt]) -> Level:
     watch = _Stopwatch(load)
     queue = StreamQueue(
         load.concurrency, max_pending=0, on_chunk=watch.on_chunk, on_done=watch.on_end, on_error=watch.on_end
@@ -113,7 +111,7 @@ async def run_level(llm: Client, load: Load, requests: int, prompt: Callable[[in
                     await anyio.sleep(max(began + index / load.rate - perf_counter(), 0))
                 if watch.stopped:
                     break
-                turns, params = prompt(next(_numbers))
+                turns, params = next(prompts)
                 stream = await queue.submit(llm.source(turns, **params))
                 watch.due[stream] = perf_counter()
         tasks.cancel_scope.cancel()

@@ -9,6 +9,8 @@ from ...queue import Percentiles
 from ...terminal import inert
 from .load import Level
 
+_MOSTLY_IDLE = 0.5  # of a core: below it, late timers are not this process's doing
+
 
 def print_report(console: Console, levels: list[Level], *, simulated: bool) -> None:
     totals = _table("Tokens/s", "Requests/s", "Done", "Errors", "Retries")
@@ -44,9 +46,12 @@ def _notes(level: Level, simulated: bool) -> list[str]:
     if level.first_error:
         notes.append(f"{'stopped' if level.stopped else 'first error'}: {level.first_error}")
     if level.client_is_bottleneck:
-        cure = (
-            "run `streamkit simulate` in its own process" if simulated else "split the load between processes"
-        )
+        if simulated:
+            cure = "run `streamkit simulate` in its own process"
+        elif level.client_cpu < _MOSTLY_IDLE:
+            cure = "the machine is busy with other work, so measure from a quieter one"
+        else:
+            cure = "split the load between processes"
         notes.append(
             f"this client was the bottleneck ({level.client_cpu:.0%} of a core, "
             f"{level.client_lag * 1000:.1f} ms behind), so the figures understate the endpoint; {cure}"

@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--input-format", choices=FORMATS, help="default: by the extension or the first line")
     add("--system", metavar="TEXT", help="the system prompt of rows that have none")
     add("--template", metavar="TEXT", help="build each prompt from the row's {columns}")
+    add("--max-tokens", type=positive(int), metavar="N", help="the limit for each row that sets none")
     add("--param", action="append", default=[], metavar="KEY=VALUE", help="such as temperature=0; repeatable")
     add("--limit", type=positive(int), metavar="N", help="only the first N rows")
 

@@ -14,6 +14,7 @@ import anyio
 from ...errors import ConfigError
 from ...journal import SQLiteJournal
 from ...providers import Client
+from .. import PIPE_CLOSED
 from ..inputs import Rows, parse_params
 from ..options import make_client
 from .job import FAILED, Job
@@ -24,7 +25,6 @@ from .runner import Runner
 from .view import say
 
 _OBJECTS_PER_COLLECTION = 20_000
-_PIPE_CLOSED = 141  # as a shell reports a command that SIGPIPE ended
 
 
 def is_url(store: str | None) -> bool:
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         format=args.input_format,
         system=args.system,
         template=args.template,
-        params=parse_params(args.param),
+        params=({"max_tokens": args.max_tokens} if args.max_tokens else {}) | parse_params(args.param),
         limit=args.limit,
     )
     llm = None if is_url(args.store) else make_client(args)
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
             rows.check()
             return anyio.run(_run_job, args, rows, llm, path, output)
     except BrokenPipeError:
-        return _PIPE_CLOSED
+        return PIPE_CLOSED
     except OSError as error:
         say(f"streamkit: {error}")
         return FAILED

@@ -16,8 +16,9 @@ _TABLE = (
 )
 _LATE = "other_columns"
 _OURS = frozenset({*_TABLE, "usage", _LATE})
+_NUMBER = r"[+-]?(\d+([.,]\d+)?|\.\d+)([eE][+-]?\d+)?"
 # Spreadsheets run such a cell, unless it is just a number.
-_FORMULA = re.compile(r"[\t\r]|\s*(?![+-]?\d+([.,]\d+)?\Z)[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_FORMULA = re.compile(rf"[\t\r]|\s*(?!{_NUMBER}\Z)[=+\-@\uff1d\uff0b\uff0d\uff20]")
 # Legal inside a JSON string, but many readers end a line at them.
 _LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
 

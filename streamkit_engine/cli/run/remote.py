@@ -16,7 +16,7 @@ from ...journal import Entry, SQLiteJournal
 from ...state import StreamState
 from ...status import Status
 from ...tasks import Signal, task_group
-from ...workers import Job
+from ...workers import Job, RedisService
 from ...workers.sources import check_job
 from ..inputs.row import Prompt
 from .runner import TAILS, Activity, Item, OnEnd, Outcome
@@ -35,10 +35,6 @@ _LOST = Entry("", [Error("Redis no longer holds this row", "StreamError")], Stat
 
 class RemoteResults:
     def __init__(self, url: str) -> None:
-        try:
-            from ...workers import RedisService
-        except ImportError:
-            raise ConfigError("a store on Redis needs: pip install 'streamkit-engine[workers]'") from None
         self.service = RedisService(url)
 
     async def entries(self, ids: Sequence[str]) -> dict[str, Entry]:
@@ -53,7 +49,7 @@ async def open_remote(
     args: argparse.Namespace, journal: SQLiteJournal | None
 ) -> AsyncIterator["RemoteRunner"]:
     if args.token_budget or args.stream_token_budget:
-        raise ConfigError("token budgets cannot be kept on workers; limit the rows with --param max_tokens=N")
+        raise ConfigError("token budgets cannot be kept on workers; limit the rows with --max-tokens N")
     if ignored := [f"--{name.replace('_', '-')}" for name in _WORKERS_OPTIONS if getattr(args, name)]:
         say(f"The workers' own settings apply, not this command's {', '.join(ignored)}.")
     results = RemoteResults(args.store)

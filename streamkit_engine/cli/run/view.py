@@ -22,7 +22,7 @@ from .runner import Outcome, Runner
 _FRAME = 6 * TICK
 _FIRST_LINE, _LINES_APART = 2.0, 30.0
 _RATE_FRAMES = 15
-_FAILURES_SHOWN = 5
+_CAUSES_SHOWN = 5
 _LONGEST_ERROR = 300
 
 
@@ -36,10 +36,13 @@ def rows(count: int) -> str:
     return f"{count:,} row{'' if count == 1 else 's'}"
 
 
-def failure(id: object, outcome: Outcome) -> str:
+def cause(outcome: Outcome) -> str:
     error = outcome.state.error
-    cause = f"{error.kind}: {error.exception()}" if error else outcome.status
-    return one_line(f"{id}: {cause}"[:_LONGEST_ERROR])
+    return f"{error.kind}: {error.exception()}" if error else outcome.status
+
+
+def failure(ids: object, why: str) -> str:
+    return "  " + one_line(f"{ids}: {why}"[:_LONGEST_ERROR])
 
 
 class Tally:
@@ -48,14 +51,19 @@ class Tally:
     def __init__(self) -> None:
         self.counts: Counter[Status] = Counter()
         self.cut = 0
-        self.failures: list[str] = []
+        self.causes: Counter[str] = Counter()
+        """The first few reasons for which rows failed."""
+        self.first_ids: dict[str, object] = {}
 
     def add(self, id: object, outcome: Outcome) -> None:
         self.counts[outcome.status] += 1
         if outcome.status is Status.DONE:
             self.cut += bool(outcome.state.done and outcome.state.done.finish_reason == "length")
-        elif outcome.status.finished and len(self.failures) < _FAILURES_SHOWN:
-            self.failures.append(failure(id, outcome))
+        elif outcome.status.finished:
+            why = cause(outcome)
+            if why in self.causes or len(self.causes) < _CAUSES_SHOWN:
+                self.causes[why] += 1
+                self.first_ids.setdefault(why, id)
 
     @property
     def failed(self) -> int:
@@ -125,17 +133,19 @@ class View:
             say(self._counts(tally))
             if work := self._work():
                 say(work)
-        for line in tally.failures:
-            say(f"  {line}")
-        if more := tally.failed - len(tally.failures):
+        for why, count in tally.causes.items():
+            id = tally.first_ids[why]
+            say(failure(f"{id} and {count - 1:,} more" if count > 1 else id, why))
+        if more := tally.failed - tally.causes.total():
             say(f"  ... and {more:,} more")
 
     def _counts(self, tally: Tally) -> str:
-        before, waiting = self._plan.finished_before, tally.counts[Status.PENDING]
+        kinds = {"by an earlier run": self._plan.finished_before, "cut by the token limit": tally.cut}
+        of_them = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
+        waiting = tally.counts[Status.PENDING]
         return (
-            f"{tally.counts[Status.DONE]:,} done{f' ({before:,} by an earlier run)' if before else ''}, "
-            f"{tally.failed:,} failed, {f'{waiting:,} pending, ' if waiting else ''}"
-            f"{tally.cut:,} cut by the token limit"
+            f"{tally.counts[Status.DONE]:,} done{f' ({of_them})' if of_them else ''}, "
+            f"{tally.failed:,} failed{f', {waiting:,} pending' if waiting else ''}"
         )
 
     def _work(self) -> str | None:
@@ -144,7 +154,7 @@ class View:
         if not (self.ended or activity.tokens or causes):
             return None
         tokens = usage.output_tokens or activity.tokens
-        spent = f"about {tokens:,} tokens out"
+        spent = f"about {tokens:,} tokens out" if tokens else "no tokens out"
         if usage.output_tokens:
             spent = f"{usage.input_tokens:,} tokens in and {tokens:,} out"
         spent += f" in {self._seconds:,.1f} s ({tokens / max(self._seconds, TICK):,.0f} tokens/s)"
