@@ -27,7 +27,8 @@ FOR_PROGRAMS = FOR_ANYONE | frozenset(
     | {"n", "logprobs", "top_logprobs", "include", "modalities", "stream_options"}
     | {"min_tokens", "n_predict", "max_tool_calls", "truncation", "context_management"}
     | {"functions", "function_call", "web_search_options", "chat_template_kwargs"}
-    | {"system_instruction", "output_format"}
+    | {"system_instruction", "generation_config", "safety_settings", "tool_config", "thinking_config"}
+    | {"output_format", "response_schema", "response_json_schema", "response_mime_type"}
 )
 # A provider's other tools read files that were stored under the key, or call a host of the job's choice.
 _TOOL_KINDS = re.compile(r"function|custom|function_?declarations|web_search\w*|google_?search", re.I)

@@ -4,9 +4,11 @@ import anyio
 import pytest
 
 from streamkit_engine import ConfigError, Done, Rewind, Status, StreamState, Text
+from streamkit_engine.cli.inputs.params import CONVERTERS
 from streamkit_engine.errors import JournalError
 from streamkit_engine.journal import Claim, Entry, RedisJournal
 from streamkit_engine.workers import IdConflict, Job, Worker
+from streamkit_engine.workers.params import FOR_PROGRAMS
 from tests.workers.helpers import followed, job, jobs, results, until, until_count, worker
 
 pytestmark = pytest.mark.anyio
@@ -59,6 +61,10 @@ async def test_a_job_may_declare_functions_and_set_what_batches_do(service):
         {"type": "web_search_20250305", "name": "web_search"},
     ]
     assert await service.submit("a", job("Hi", tools=tools, user="ann", service_tier="flex", logprobs=True))
+
+
+def test_a_batch_may_set_every_parameter_column_that_reaches_nothing_else():
+    assert CONVERTERS.keys() - FOR_PROGRAMS == {"previous_response_id", "cached_content", "mcp_servers"}
 
 
 async def test_only_a_keys_own_first_value_stands(service):
