@@ -1,9 +1,8 @@
 """One task drives every transfer, through libcurl's multi interface.
 
 Tokens arrive one to a packet, and waking for each costs far more than decoding it. So under load
-the sockets that are past their first token are read once a tick, and under heavy load one that was
-just read sits out the next tick. Handshakes and first tokens never wait, nor does anything while
-only a few streams flow.
+the sockets that are past their first token are read once a tick, and a crowd of fast ones every
+second tick. Handshakes and first tokens never wait, nor does anything while only a few streams flow.
 """
 
 import math
@@ -18,12 +17,13 @@ import anyio
 import pycurl
 
 from ..errors import ConnectionLost
-from ..tasks import loop_clock, next_tick, task_group
+from ..tasks import TICK, loop_clock, next_tick, task_group
 from .poller import READ, WRITE, Poller
 from .transfer import Request, Transfer, curl_error, shared_options
 
 _FEW = 8
 _MANY = 100
+_MOST = 0.75
 _SPARE_DESCRIPTORS = 64
 _POLL_WITHOUT_EPOLL = 0.002
 _INTEREST = {pycurl.POLL_IN: READ, pycurl.POLL_OUT: WRITE, pycurl.POLL_INOUT: READ | WRITE}
@@ -35,7 +35,7 @@ class Transport(anyio.AsyncContextManagerMixin):
         self._few = _FEW if batch else math.inf
         self._transfers: dict[pycurl.Curl, Transfer] = {}
         self._touched: list[Transfer] = []
-        self._just_read: set[int] = set()
+        self._last_read: set[int] = set()
         self._flowing = 0
         self._http2 = http2
         self._maybe_idle: Counter[str] = Counter()  # connections by host: never fewer than there are
@@ -125,9 +125,7 @@ class Transport(anyio.AsyncContextManagerMixin):
             self._serve_eager()
             now = self._clock()
             if now >= read_at or self._flowing <= self._few:
-                busy = self._serve_lazy()
-                self._set_batching(busy and self._flowing > self._few)
-                read_at = next_tick(now) if self._batching else -math.inf
+                read_at = self._serve_lazy(now)
             if self._timer <= now:
                 self._timer = math.inf
                 self._multi.socket_action(pycurl.SOCKET_TIMEOUT, 0)
@@ -149,15 +147,18 @@ class Transport(anyio.AsyncContextManagerMixin):
                 self._eager.remove(fd)
                 self._lazy.add(fd, READ)
 
-    def _serve_lazy(self) -> bool:
+    def _serve_lazy(self, now: float) -> float:
+        """Returns when to do so again."""
         act = self._multi.socket_action
         ready = set(dict(self._lazy.ready()))
-        crowded = self._batching and self._flowing > _MANY
-        self._just_read = ready - self._just_read if crowded else ready
-        for fd in self._just_read:
+        for fd in ready:
             act(fd, READ)
         self._deliver()
-        return bool(ready)
+        self._set_batching(bool(ready) and self._flowing > self._few)
+        # A read costs more than the tokens in it. Waiting saves reads only if the same sockets fill again.
+        fast_crowd = self._flowing > _MANY and len(ready & self._last_read) > len(ready) * _MOST
+        self._last_read = ready
+        return next_tick(now) + TICK * fast_crowd if self._batching else -math.inf
 
     def _deliver(self) -> None:
         for transfer in self._touched:
