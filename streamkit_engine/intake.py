@@ -16,7 +16,7 @@ from .tasks import loop_clock
 _TRAILER = 1.0  # for the usage report that follows a finish reason
 _DRAIN = 0.25  # for the end of the body, without which the connection is not reused
 # Moving a deadline costs as much as decoding a token, so it is set this much late and moved as rarely.
-_SLACK = 0.01
+_SLACK = 0.05
 
 
 class Intake:
@@ -94,9 +94,9 @@ class Intake:
         if chunks or decoder.events != self._events:
             self._events = decoder.events
             self.push(chunks)
-        if decoder.complete and not self.ended and self._renew_at < math.inf:
-            self._renew_at = math.inf
-            self.scope.deadline = self._clock() + _TRAILER
+            if decoder.complete and not self.ended:
+                self._renew_at = -math.inf  # if more does come, the idle limit is back
+                self.scope.deadline = self._clock() + _TRAILER
 
     def salvage(self, decoder: Decoder) -> None:
         """The reply was cut or timed out. It is whole only if no more than its trailer was missing."""

@@ -107,7 +107,7 @@ class AISDKDecoder(Decoder):
     def _stray(self, line: bytes, out: list[Chunk]) -> None:
         if line.startswith(b'{"type"') and line.rstrip().endswith(b"}"):
             self._head = None
-            self._frame(line, None, out)
+            self._read_frames([(line, None)], out)
         elif line[:2] in _V4_LINES:
             kind, field = _V4_LINES[line[:2]]
             try:

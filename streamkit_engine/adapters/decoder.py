@@ -5,7 +5,7 @@ one `Usage` just before it, and `Done` comes only if the provider said that it h
 """
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, ClassVar
 
 import msgspec
@@ -13,7 +13,7 @@ import msgspec
 from ..chunks import Chunk, Citation, Done, Error, Native, Usage
 from ..errors import ConfigError, ProtocolError, StreamError, TooLarge, Truncated
 from ..provider_errors import provider_error, quote
-from .framing import MAX_EVENT_BYTES, STRAY, Fields, SSEParser, event_too_large
+from .framing import MAX_EVENT_BYTES, STRAY, Frame, SSEParser, event_too_large
 from .values import Mender, loads, plain
 
 MAX_REPLY_BYTES = 256 * 2**20
@@ -96,10 +96,7 @@ class Decoder:
             if self._head is not None:
                 head = (self._head + data[:_HEAD_BYTES])[:_HEAD_BYTES]
                 self._head = None if _STREAM_START.match(head) else head
-            for payload, fields in self._parser.feed(data):
-                self._frame(payload, fields, out)
-                if self.ended:
-                    break
+            self._read_frames(self._parser.feed(data), out)
         except Exception as error:
             self._fail(error, out)
         return out if self._mender is None else self._mend(self._mender, out)
@@ -154,17 +151,22 @@ class Decoder:
 
     # Events.
 
-    def _frame(self, data: bytes, fields: Fields | None, out: list[Chunk]) -> None:
-        if fields is not None:
-            if fields is STRAY:
-                return self._stray(data, out)
-            if fields.get(b"event") == b"error":
-                raise provider_error(data.decode(errors="replace"))
-        try:
-            event = self._parse(data)
-        except _MALFORMED:
-            return self._irregular(data, (fields or {}).get(b"event", b""), out)
-        return self._handle(event, out)
+    def _read_frames(self, frames: Iterable[Frame], out: list[Chunk]) -> None:
+        for data, fields in frames:
+            if self.ended:
+                return
+            if fields is not None:
+                if fields is STRAY:
+                    self._stray(data, out)
+                    continue
+                if fields.get(b"event") == b"error":
+                    raise provider_error(data.decode(errors="replace"))
+            try:
+                event = self._parse(data)
+            except _MALFORMED:
+                self._irregular(data, (fields or {}).get(b"event", b""), out)
+            else:
+                self._handle(event, out)
 
     def _irregular(self, data: bytes, name: bytes, out: list[Chunk]) -> None:
         if data.strip() == b"[DONE]":
@@ -219,7 +221,7 @@ class Decoder:
                 except _MALFORMED:
                     return True
             try:
-                self._frame(data, fields, out)
+                self._read_frames([(data, fields)], out)
             except (ProtocolError, *_MALFORMED):
                 return True
         return False

@@ -1,6 +1,8 @@
 """Server-sent events, as the WHATWG standard frames them: the same result at any split, in linear time."""
 
 import codecs
+from collections.abc import Iterable
+from itertools import repeat
 
 from ..errors import TooLarge
 
@@ -14,9 +16,23 @@ Frame = tuple[bytes, Fields | None]
 STRAY: Fields = {}
 """Stands for the fields of a line that is no part of the standard, such as a bare JSON error."""
 
+_Form = tuple[bytes, bytes, Fields | None]
+"""What precedes an event's data, what lies between the data of two such events, and their fields."""
+_UNNAMED: _Form = b"data: ", b"\n\ndata: ", None
+
 
 class SSEParser:
-    __slots__ = ("_after_cr", "_at_start", "_data", "_fields", "_limit", "_line", "_more_data", "_unaligned")
+    __slots__ = (
+        "_after_cr",
+        "_at_start",
+        "_data",
+        "_fields",
+        "_limit",
+        "_line",
+        "_more_data",
+        "_unaligned",
+        "_usual",
+    )
 
     def __init__(self, max_event_bytes: int = MAX_EVENT_BYTES) -> None:
         self._limit = max_event_bytes
@@ -27,8 +43,25 @@ class SSEParser:
         self._at_start = True
         self._after_cr = False
         self._unaligned = True  # the next read does not simply begin a line
+        self._usual: _Form | None = None  # of the last event; None while one is unfinished
 
-    def feed(self, piece: bytes) -> list[Frame]:
+    def feed(self, piece: bytes) -> Iterable[Frame]:
+        # Most reads hold only whole events that open as the last one did, and need no walk by the line.
+        if self._usual is not None:
+            opening, between, fields = self._usual
+            inner = piece.removeprefix(opening).removesuffix(b"\n\n")
+            if len(inner) + len(between) == len(piece) <= self._limit and _CR not in inner:
+                if _LF not in inner:
+                    return ((inner, fields),)
+                payloads = inner.split(between)
+                if _LF not in b"".join(payloads):
+                    return zip(payloads, repeat(fields))
+        frames = self._walk(piece)
+        whole = frames and self._data is None and self._fields is None and not self._unaligned
+        self._usual = _form(frames[-1][1]) if whole else None
+        return frames
+
+    def _walk(self, piece: bytes) -> list[Frame]:
         if self._unaligned or not piece or piece[-1] != _LF or len(piece) > self._limit:
             lines = self._whole_lines(piece)
         else:
@@ -66,7 +99,7 @@ class SSEParser:
         self._data = data
         return frames
 
-    def flush(self) -> list[Frame]:
+    def flush(self) -> Iterable[Frame]:
         """What the input left unfinished, which may have been cut anywhere."""
         return self.feed(b"\n\n\n")
 
@@ -97,6 +130,13 @@ class SSEParser:
     def _check(self, size: int) -> None:
         if size > self._limit:
             raise event_too_large(self._limit)
+
+
+def _form(fields: Fields | None) -> _Form:
+    if not fields or len(fields) > 1 or b"event" not in fields:
+        return _UNNAMED
+    opening = b"event: %b\ndata: " % fields[b"event"]
+    return opening, b"\n\n" + opening, fields
 
 
 def event_too_large(limit: int) -> TooLarge:

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from ..chunks import Chunk, Native, Reasoning, Text, ToolCallReady, ToolCallStart, ToolResult, Usage
-from ..errors import ProviderError
+from ..errors import ProtocolError, ProviderError
 from ..provider_errors import provider_error
 from .calls import OpenCall, new_call_id, parse_arguments
 from .decoder import Decoder, finished, tokens
@@ -119,7 +119,9 @@ class OpenAIDecoder(Decoder):
         "_reason",
         "_reasoning",
         "_refusal",
+        "_repeats",
         "_usage_at",
+        "_whole",
     )
     _shape = _Event
     _parse = msgspec.json.Decoder(_Event).decode
@@ -127,6 +129,8 @@ class OpenAIDecoder(Decoder):
     def __init__(self, **limits: int) -> None:
         super().__init__(**limits)
         self._reason: str | None = None
+        self._repeats = False  # more came after a finish reason
+        self._whole = False  # a message came in place of deltas
         self._usage_at = -1  # `events` when a closing usage report came
         self._calls: dict[str, _Call] = {}
         self._by_key: dict[object, Any] = {}
@@ -145,11 +149,12 @@ class OpenAIDecoder(Decoder):
     def _handle(self, event: _Event, out: list[Chunk]) -> None:
         before = self.events
         for choice in event.choices or ():
-            # Perplexity repeats the whole message beside each delta.
-            delta = choice.delta or (_NOTHING if before else choice.message) or _Delta(choice.text)
+            delta = choice.delta
             if choice.index:
-                self.events += delta != _NOTHING
+                self.events += bool(choice.text) or delta not in (None, _NOTHING)
                 continue
+            if delta is None:
+                delta = self._read_message(choice)
             if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
                 self._think(delta, out)
             if content := delta.content or choice.text:
@@ -169,14 +174,30 @@ class OpenAIDecoder(Decoder):
                 self._read_rare(delta, delta is choice.message, out)
             if choice.error:
                 event.error = choice.error
-            if choice.finish_reason and choice.finish_reason != self._reason:
-                self.events += 1
-                self._reason = choice.finish_reason
-                self.complete = self._reason not in _FAILURES
-            elif delta is choice.message:
-                self.complete = True
+            if choice.finish_reason or self._reason:
+                self._read_reason(choice, delta)
         if event.usage or event.error or event.x_groq or event.citations or event.message:
             self._read_envelope(event, before)
+
+    def _read_message(self, choice: _Choice) -> _Delta:
+        """A whole message in place of a delta. After deltas it only repeats them."""
+        if choice.message is None or (self.events and not self._whole):
+            return _NOTHING
+        if self._whole:
+            raise ProtocolError("several events hold a whole `message` in place of a `delta`")
+        self._whole = True
+        self.complete = bool(self._body)  # in a stream, only a finish reason says that no more follows
+        return choice.message
+
+    def _read_reason(self, choice: _Choice, delta: _Delta) -> None:
+        """Some servers put a finish reason on every event. Then only a clean end shows which was the last."""
+        more = delta.content or choice.text or delta.tool_calls or delta.reasoning_content or delta.reasoning
+        if more and self._reason and self._reason not in _FAILURES:
+            self._reason, self._repeats, self.complete = None, True, False
+        if choice.finish_reason and choice.finish_reason != self._reason:
+            self.events += 1
+            self._reason = choice.finish_reason
+            self.complete = not (self._repeats or self._reason in _FAILURES)
 
     def _read_envelope(self, event: _Event, before: int) -> None:
         groq = event.x_groq or _Groq()
@@ -296,7 +317,7 @@ class OpenAIDecoder(Decoder):
             raise ProviderError(
                 f"the provider gave up with finish reason {self._reason!r}", code=self._reason
             )
-        if not self.complete:
+        if not self.complete and (cut or self._reason is None):
             return
         done = finished(
             self._reason,

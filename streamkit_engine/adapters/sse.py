@@ -13,7 +13,7 @@ from ..errors import ProtocolError, SourceError, StreamError, Truncated
 from ..provider_errors import provider_error
 from .calls import OpenCall
 from .decoder import Decoder
-from .framing import MAX_EVENT_BYTES, STRAY, Fields, SSEParser
+from .framing import MAX_EVENT_BYTES, STRAY, Fields, Frame, SSEParser
 from .gateway import KINDS, read_typed, text_in
 from .reading import as_bytes, open_pieces
 from .values import KEEP_ALIVES, Mender, loads
@@ -106,11 +106,15 @@ class SSEDecoder(Decoder):
         super().reattach()
         self._rejoining = self._first is not None
 
-    def _frame(self, data: bytes, fields: Fields | None, out: list[Chunk]) -> None:
-        if fields is STRAY:
-            return self._stray(data, out)
-        event = _event(data, fields, self._cursor)
-        return self._dispatch(event, event.id if fields and b"id" in fields else None, out)
+    def _read_frames(self, frames: Iterable[Frame], out: list[Chunk]) -> None:
+        for data, fields in frames:
+            if self.ended:
+                return
+            if fields is STRAY:
+                self._stray(data, out)
+            else:
+                event = _event(data, fields, self._cursor)
+                self._dispatch(event, event.id if fields and b"id" in fields else None, out)
 
     def _value(self, value: Any, out: list[Chunk], kind: str = "") -> None:
         if self._body:  # JSON in place of a stream

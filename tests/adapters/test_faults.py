@@ -13,6 +13,7 @@ from streamkit_engine.adapters import (
     OpenAIResponsesDecoder,
     SSEDecoder,
 )
+from streamkit_engine.adapters.framing import SSEParser
 from streamkit_engine.chunks import Text
 from tests.adapters.support import FORMATS, chat, decode, fold, gemini, run, split, sse
 
@@ -315,3 +316,34 @@ def test_hanging_up_after_only_skipped_events_is_no_empty_success():
     error = run(SSEDecoder(done_on_close=True), chat(content="a")).error
     assert error.kind == "ProtocolError"
     assert "map" in error.message
+
+
+def test_framing_is_the_same_by_the_event_and_by_the_byte():
+    rng = random.Random(7)
+    usual = [b"data: a\n\n", b"event: e\ndata: b\n\n", b"data: \n\n"]
+    odd = [b"data: ", b"data:", b"event: e\n", b"event:  f\n", b"id: 1\n", b"\n", b"\r", b"x", b": c\n"]
+    for _ in range(2000):
+        parts = [rng.choice(usual), rng.choice(usual), *rng.sample(odd, 2)]
+        reads = [b"".join(rng.choices(parts, [8, 2, 1, 1], k=rng.randint(1, 3))) for _ in range(6)]
+        whole, bytewise = SSEParser(), SSEParser()
+        expected = [frame for byte in b"".join(reads) for frame in bytewise.feed(bytes([byte]))]
+        assert [frame for read in reads for frame in whole.feed(read)] == expected
+
+
+def test_a_finish_reason_on_every_event_is_no_sign_of_the_end():
+    decoder = OpenAIDecoder()
+    chunks = decoder.feed(sse(chat("stop", content="a"), chat("stop", content="b")))
+    assert not decoder.complete
+    state = fold(chunks + decode(decoder, [sse(chat("stop", content="c"))]))
+    assert (state.text, state.done.finish_reason) == ("abc", "stop")
+
+
+@pytest.mark.parametrize("rest", [[chat(content="b")], [chat("stop", content="b"), b'data: {"cho']])
+def test_a_cut_in_what_follows_a_finish_reason(rest):
+    assert run(OpenAIDecoder(), chat("stop", content="a"), *rest).error.kind == "Truncated"
+
+
+@pytest.mark.parametrize(("texts", "cause"), [("a", "ended before"), ("abc", "several events")])
+def test_a_stream_of_whole_messages_is_not_taken_for_its_first(texts, cause):
+    events = [{"choices": [{"message": {"content": text}}]} for text in texts]
+    assert cause in run(OpenAIDecoder(), *events).error.message

@@ -23,9 +23,11 @@ from streamkit_engine import (
     Usage,
     resumable,
 )
+from streamkit_engine.adapters import from_openai
 from streamkit_engine.errors import ProviderError, RateLimited, StreamTimeout
 from streamkit_engine.joins import Join, Way
 from streamkit_engine.source import Sink, Turns
+from tests.adapters.support import chat, sse
 from tests.scripts import answer, finished, in_turn, script, shown
 
 pytestmark = pytest.mark.anyio
@@ -179,7 +181,8 @@ async def test_timeouts(steps, code, seconds):
     source = resumable(answer(*steps), timeouts=Timeouts(total=900), retry=Retry(stop=stop_after_attempt(1)))
     error = (await finished(source)).error
     assert isinstance(error, StreamTimeout) and error.code == code
-    assert anyio.current_time() - began == pytest.approx(seconds, abs=1.3)
+    late = 120 * 0.05 if code == "idle" else 0  # the idle deadline is moved rarely
+    assert seconds - 0.01 <= anyio.current_time() - began <= seconds + late + 0.01
 
 
 async def test_only_the_default_idle_limit_doubles():
@@ -238,3 +241,12 @@ async def test_events_name_the_stream_and_hold_no_text(caplog, capsys):
         ("stream.retry", "s", 1),
         ("stream.error", "s", 2),
     ]
+
+
+async def test_text_that_follows_a_finish_reason_gets_the_idle_limit_again():
+    async def body():
+        for text, pause in ("a", 0.7), ("b", 30), ("c", 0):
+            yield sse(chat("stop", content=text))
+            await anyio.sleep(pause)
+
+    assert (await finished(resumable(lambda: from_openai(body())))).result().text == "abc"
