@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from errno import EMFILE, ENFILE
+from urllib.parse import urlsplit
 
 import anyio
 import certifi
@@ -73,14 +74,17 @@ class Transfer:
 
     __slots__ = (
         "_head",
+        "_on_connected",
         "_parts",
         "_touched",
         "error",
         "finished",
         "flowing",
         "handle",
+        "host",
         "on_body",
         "on_head",
+        "started",
     )
 
     def __init__(
@@ -88,8 +92,13 @@ class Transfer:
         request: Request,
         options: Mapping[int, object],
         touched: list["Transfer"],
+        on_connected: Callable[["Transfer"], None],
         on_head: Callable[["Transfer", int, dict[str, str]], None],
     ) -> None:
+        self.host = urlsplit(request.url).netloc
+        self.started = False
+        """libcurl has it."""
+        self._on_connected = on_connected
         self.on_head = on_head
         self.on_body: Callable[[bytes], None] | None = None
         self.flowing = False
@@ -104,6 +113,7 @@ class Transfer:
             handle.setopt(option, value)
         handle.setopt(pycurl.URL, request.url.encode())
         handle.setopt(pycurl.HTTPHEADER, request.headers)
+        handle.setopt(pycurl.PREREQFUNCTION, self._connected)
         handle.setopt(pycurl.HEADERFUNCTION, self._head.append)
         handle.setopt(pycurl.WRITEFUNCTION, self._write)
         if request.body is not None:
@@ -115,6 +125,10 @@ class Transfer:
             proxy = None if "REQUEST_METHOD" in os.environ else os.environ.get("HTTP_PROXY")
             if proxy:
                 handle.setopt(pycurl.PROXY, proxy)
+
+    def _connected(self, *addresses: object) -> int:
+        self._on_connected(self)
+        return pycurl.PREREQFUNC_OK
 
     def _write(self, data: bytes) -> None:
         if not self._parts:

@@ -11,13 +11,13 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from typing import Self
-from urllib.parse import urlsplit
 
 import anyio
 import pycurl
 
 from ..errors import ConnectionLost
 from ..tasks import TICK, loop_clock, next_tick, task_group
+from .handshakes import Handshakes
 from .poller import READ, WRITE, Poller
 from .transfer import Request, Transfer, curl_error, shared_options
 
@@ -36,6 +36,7 @@ class Transport(anyio.AsyncContextManagerMixin):
         self._transfers: dict[pycurl.Curl, Transfer] = {}
         self._touched: list[Transfer] = []
         self._last_read: set[int] = set()
+        self._handshakes = Handshakes()
         self._flowing = 0
         self._http2 = http2
         self._maybe_idle: Counter[str] = Counter()  # connections by host: never fewer than there are
@@ -76,19 +77,14 @@ class Transport(anyio.AsyncContextManagerMixin):
         if not self._open:
             raise RuntimeError("the client is not open: run its streams inside `async with Client(...)`")
         async with self._connections:
-            transfer = Transfer(request, self._options, self._touched, on_head)
+            transfer = Transfer(request, self._options, self._touched, self._handshakes.leave, on_head)
             self._transfers[transfer.handle] = transfer
-            host = urlsplit(request.url).netloc
-            if self._maybe_idle[host]:
-                self._maybe_idle[host] -= 1
-            elif not self._http2:  # or libcurl would search every busy connection for one to reuse
-                transfer.handle.setopt(pycurl.FRESH_CONNECT, 1)
+            self._handshakes.join(transfer)
+            self._wake_by(-math.inf)
             try:
-                self._multi.add_handle(transfer.handle)
                 await transfer.finished.wait()
             finally:
                 self._remove(transfer)
-                self._maybe_idle[host] += 1
         if transfer.error:
             raise transfer.error
 
@@ -96,11 +92,25 @@ class Transport(anyio.AsyncContextManagerMixin):
         transfer.flowing = True
         self._flowing += 1
 
+    def _start(self, transfer: Transfer) -> None:
+        if self._maybe_idle[transfer.host]:
+            self._maybe_idle[transfer.host] -= 1
+        elif not self._http2:  # or libcurl would search every busy connection for one to reuse
+            transfer.handle.setopt(pycurl.FRESH_CONNECT, 1)
+        transfer.started = True
+        self._multi.add_handle(transfer.handle)
+
     def _remove(self, transfer: Transfer) -> None:
-        if self._transfers.pop(transfer.handle, None):
-            self._flowing -= transfer.flowing
+        if not self._transfers.pop(transfer.handle, None):
+            return
+        self._flowing -= transfer.flowing
+        self._handshakes.leave(transfer)
+        if self._handshakes.deadline < math.inf:  # its place may be another's now
+            self._wake_by(-math.inf)
+        if transfer.started:
             self._multi.remove_handle(transfer.handle)
-            transfer.handle.close()
+            self._maybe_idle[transfer.host] += 1
+        transfer.handle.close()
 
     def _watch_socket(self, what: int, fd: int, *_: object) -> None:
         with suppress(OSError):  # at worst the transfer runs into its time limit, and the others go on
@@ -112,8 +122,11 @@ class Transport(anyio.AsyncContextManagerMixin):
 
     def _set_timer(self, milliseconds: int) -> None:
         self._timer = math.inf if milliseconds < 0 else self._clock() + milliseconds / 1000
-        if self._nap and self._timer < self._nap.deadline:
-            self._nap.deadline = self._timer
+        self._wake_by(self._timer)
+
+    def _wake_by(self, moment: float) -> None:
+        if self._nap and moment < self._nap.deadline:
+            self._nap.deadline = moment
 
     async def _pump_within(self, scope: anyio.CancelScope) -> None:
         with scope:
@@ -126,12 +139,15 @@ class Transport(anyio.AsyncContextManagerMixin):
             now = self._clock()
             if now >= read_at or self._flowing <= self._few:
                 read_at = self._serve_lazy(now)
-            if self._timer <= now:
+            for transfer in self._handshakes.admit(now):
+                self._start(transfer)
+            if self._timer <= self._clock():
                 self._timer = math.inf
                 self._multi.socket_action(pycurl.SOCKET_TIMEOUT, 0)
                 self._deliver()
             self._collect_finished()
-            with anyio.move_on_at(min(self._timer, read_at if self._batching else math.inf)) as self._nap:
+            wake_at = min(self._timer, self._handshakes.deadline, read_at if self._batching else math.inf)
+            with anyio.move_on_at(wake_at) as self._nap:
                 await self._wait_for_sockets()
             self._nap = None
 

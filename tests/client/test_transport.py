@@ -6,6 +6,7 @@ import socket
 import socketserver
 import ssl
 import threading
+import time
 from contextlib import contextmanager, suppress
 
 import anyio
@@ -14,9 +15,11 @@ import h2.connection
 import h2.events
 import h2.exceptions
 import pytest
+from tenacity import stop_after_attempt
 
-from streamkit_engine import Client, StreamQueue, open_stream
+from streamkit_engine import Client, Retry, StreamQueue, open_stream
 from streamkit_engine.errors import ConnectFailed, Unavailable
+from streamkit_engine.providers import handshakes
 from tests.client.asking import QUICKLY
 from tests.scripts import finished
 
@@ -184,3 +187,43 @@ async def test_a_cancelled_block_still_cancels_its_background_response(simulator
             scope.cancel()
             await stream.wait()
     assert sim.statistics().cancellations == 1
+
+
+@pytest.mark.parametrize(("patience", "at_once"), [(600, 2), (0.01, 6)])
+async def test_handshakes_take_turns_unless_the_host_answers_none(monkeypatch, patience, at_once):
+    monkeypatch.setattr(handshakes, "_AT_ONCE", 2)
+    monkeypatch.setattr(handshakes, "_PATIENCE", patience)
+    together, held, counts = threading.Barrier(at_once, timeout=5), set(), []
+
+    def hold(connection):
+        held.add(connection)
+        together.wait()
+        time.sleep(0.05)  # for any that came out of turn
+        counts.append(len(held))
+        together.wait()
+        held.remove(connection)
+
+    with serving(hold) as port:
+        llm = Client(
+            "openai:m", base_url=f"https://127.0.0.1:{port}", retry=Retry(stop=stop_after_attempt(1))
+        )
+        async with llm, StreamQueue() as queue:
+            streams = [queue.enqueue(llm.source("hi")) for _ in range(6)]
+    assert (len(counts), max(counts)) == (6, at_once)
+    assert all(isinstance(stream.error, ConnectFailed) for stream in streams)
+
+
+async def test_a_connected_request_gives_up_its_turn_before_it_is_answered(monkeypatch):
+    monkeypatch.setattr(handshakes, "_AT_ONCE", 1)
+    monkeypatch.setattr(handshakes, "_PATIENCE", 600)
+    everyone = threading.Barrier(3, timeout=5)
+
+    def answer(connection):
+        connection.recv(65536)
+        everyone.wait()
+        connection.sendall(b"HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n" + event("a", "stop"))
+
+    with serving(answer) as port:
+        async with Client("openai:m", base_url=f"http://127.0.0.1:{port}") as llm, StreamQueue() as queue:
+            streams = [queue.enqueue(llm.source("hi")) for _ in range(3)]
+    assert [(stream.text, stream.attempts) for stream in streams] == [("a", 1)] * 3
