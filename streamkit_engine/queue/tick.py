@@ -35,6 +35,7 @@ class Tick(Generic[Key]):
             waiting += chunks
             return
         if not self._changes:
+            self._hurried = bool(chunks)  # after a quiet tick, there is nothing to gather them with
             self._wake.notify()
         self._changes[key] = chunks[:]
 
