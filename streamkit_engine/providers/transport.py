@@ -24,6 +24,7 @@ from .transfer import Request, Transfer, curl_error, shared_options
 _FEW = 8
 _MANY = 100
 _MOST = 0.75
+_SLICE = 256  # sockets read between two looks at the clock
 _SPARE_DESCRIPTORS = 64
 _POLL_WITHOUT_EPOLL = 0.002
 _INTEREST = {pycurl.POLL_IN: READ, pycurl.POLL_OUT: WRITE, pycurl.POLL_INOUT: READ | WRITE}
@@ -35,7 +36,8 @@ class Transport(anyio.AsyncContextManagerMixin):
         self._few = _FEW if batch else math.inf
         self._transfers: dict[pycurl.Curl, Transfer] = {}
         self._touched: list[Transfer] = []
-        self._last_read: set[int] = set()
+        self._unread: list[tuple[int, int]] = []  # of this round of the lazy sockets
+        self._next_round = -math.inf
         self._handshakes = Handshakes()
         self._flowing = 0
         self._http2 = http2
@@ -165,16 +167,21 @@ class Transport(anyio.AsyncContextManagerMixin):
 
     def _serve_lazy(self, now: float) -> float:
         """Returns when to do so again."""
-        act = self._multi.socket_action
-        ready = set(dict(self._lazy.ready()))
-        for fd in ready:
-            act(fd, READ)
-        self._deliver()
-        self._set_batching(bool(ready) and self._flowing > self._few)
-        # A read costs more than the tokens in it. Waiting saves reads only if the same sockets fill again.
-        fast_crowd = self._flowing > _MANY and len(ready & self._last_read) > len(ready) * _MOST
-        self._last_read = ready
-        return next_tick(now) + TICK * fast_crowd if self._batching else -math.inf
+        if not self._unread:
+            self._unread = self._lazy.ready()[::-1]
+            self._set_batching(bool(self._unread) and self._flowing > self._few)
+            # A read costs more than the tokens in it, but waiting saves reads only where tokens come fast.
+            fast_crowd = self._flowing > _MANY and len(self._unread) > self._flowing * _MOST
+            self._next_round = next_tick(now) + TICK * fast_crowd if self._batching else -math.inf
+        act, unread = self._multi.socket_action, self._unread
+        while unread:
+            for fd, _ in unread[-_SLICE:]:
+                act(fd, READ)
+            del unread[-_SLICE:]
+            self._deliver()
+            if unread and self._clock() > now + TICK:  # we are behind, but the flush and other tasks need not be
+                return -math.inf
+        return self._next_round
 
     def _deliver(self) -> None:
         for transfer in self._touched:
