@@ -24,7 +24,7 @@ from .chunks import (
 from .messages import Message, ToolCall, ToolStatus
 
 _NO_USAGE = Usage()
-_FOLD_AT = 128  # a short string costs some 50 bytes, so deltas are folded into blocks
+_FOLD_AT = 40  # a short string costs some 50 bytes, so deltas are folded into blocks
 _KEPT_APART = 8
 CHARS_PER_TOKEN = 4
 
