@@ -12,7 +12,7 @@ from typing import Any
 import anyio
 from msgspec.structs import replace
 
-from .chunks import Done, Usage
+from .chunks import NO_USAGE, Done, Usage
 from .errors import ConfigError, RateLimited, StreamTimeout
 from .intake import Intake
 from .joins import Join, Way
@@ -25,7 +25,6 @@ from .routes import Attempt, FactoryRoute, Plan, ResumeFactory, Route
 from .source import Factory, Sink, Source
 from .tasks import task_group
 
-_NO_USAGE = Usage()
 _AUTHOR = "author"  # in the memo: which route wrote the text that stands
 _FIRST_ROUTE = "first"
 
@@ -149,7 +148,7 @@ class _Attempts:
         self._stalls = 0
         self._carried = sink.state.text_tokens  # by failed attempts; saved or wasted, as the next one goes
         self._unreported = 0
-        self._owed = _NO_USAGE
+        self._owed = NO_USAGE
         self._rivals: list[Intake] = []
 
     async def run(self) -> None:
@@ -308,13 +307,13 @@ class _Attempts:
 
     def _account(self, usage: Usage) -> None:
         """A source that says nothing of tokens gets no `Usage` chunks from us either."""
-        if usage != _NO_USAGE:  # most requests owe nothing
+        if usage != NO_USAGE:  # most requests owe nothing
             self._owed += usage
-        if self._owed != _NO_USAGE and (
+        if self._owed != NO_USAGE and (
             self._routes[self._index].model or self._sink.state.usage.total_tokens
         ):
             self._sink.push([self._owed])
-            self._owed = _NO_USAGE
+            self._owed = NO_USAGE
 
     def _finish(self, done: Done) -> None:
         self.finished, self._unreported = True, 0

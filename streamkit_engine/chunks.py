@@ -130,6 +130,9 @@ class Usage(_Chunk, frozen=True, tag="usage"):
         return Usage(*fields)
 
 
+NO_USAGE = Usage()
+
+
 class Rewind(_Chunk, frozen=True, tag="rewind"):
     """A retry took a different path. The fields say what still stands; drop the rest."""
 

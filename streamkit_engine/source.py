@@ -59,6 +59,10 @@ class Sink:
 
     def begin_attempt(self) -> None:
         self.attempts += 1
+        self.under_way()
+
+    def under_way(self) -> None:
+        """An attempt has begun, or the last one of an earlier run goes on."""
 
     def retrying(self, error: BaseException) -> None:
         """An attempt has failed and another will follow."""

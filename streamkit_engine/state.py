@@ -5,6 +5,7 @@ from itertools import takewhile
 from typing import Any
 
 from .chunks import (
+    NO_USAGE,
     Approval,
     Chunk,
     Citation,
@@ -23,7 +24,6 @@ from .chunks import (
 )
 from .messages import Message, ToolCall, ToolStatus
 
-_NO_USAGE = Usage()
 _FOLD_AT = 40  # a short string costs some 50 bytes, so deltas are folded into blocks
 _KEPT_APART = 8
 CHARS_PER_TOKEN = 4
@@ -104,7 +104,7 @@ class StreamState:
         self._calls: dict[str, ToolCall] = {}
         self._arguments: dict[str, list[str]] = {}
         self.attachments: list[Approval | Diff | Citation] = []
-        self.usage = _NO_USAGE
+        self.usage = NO_USAGE
         self.done: Done | None = None
         self.error: Error | None = None
         self.apply(chunks)
@@ -247,7 +247,7 @@ class StreamState:
         for call in self._calls.values():
             chunks += self._replay_call(call)
         chunks += self.attachments
-        if self.usage != _NO_USAGE:
+        if self.usage != NO_USAGE:
             chunks.append(self.usage)
         if end := self.done or self.error:
             chunks.append(end)

@@ -124,8 +124,7 @@ class _Run:
         answer = ""
         if stored_step(sink.memo, 1):
             # Its tools may run or wait before any request would mark the stream as under way.
-            sink.attempts -= 1  # the last attempt goes on, and is not counted again
-            sink.begin_attempt()
+            sink.under_way()
         for number in itertools.count(1):
             stored = stored_step(sink.memo, number)
             step = stored or await self._ask(number, paused)

@@ -6,12 +6,11 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ..chunks import Chunk, Error, Rewind, Text, Usage
+from ..chunks import NO_USAGE, Chunk, Error, Rewind, Text, Usage
 from ..queue.journal import Entry
 from ..state import StreamState
 from ..status import Status
 
-_NO_USAGE = Usage()
 _HELD_DELTAS = 64
 
 
@@ -29,17 +28,17 @@ class Snapshot(msgspec.Struct, frozen=True, array_like=True):
             return []
         if not after:
             return [(self.cursor, self.entry)]
-        seen = next((usage for cursor, usage in reversed(self.spent) if cursor <= after), _NO_USAGE)
-        total = next((chunk for chunk in self.entry.chunks if type(chunk) is Usage), _NO_USAGE)
+        seen = next((usage for cursor, usage in reversed(self.spent) if cursor <= after), NO_USAGE)
+        total = next((chunk for chunk in self.entry.chunks if type(chunk) is Usage), NO_USAGE)
         chunks: list[Chunk] = [Rewind("")]
-        if (unseen := total - seen) != _NO_USAGE:
+        if (unseen := total - seen) != NO_USAGE:
             chunks.append(replace(unseen, raw=total.raw))
         chunks += [chunk for chunk in self.entry.chunks if type(chunk) is not Usage]
         return [(self.cursor, replace(self.entry, chunks=chunks))]
 
     def afresh(self, cursor: int) -> "Snapshot":
         """The same stream with all that it held discarded."""
-        spent = [*self.spent, (cursor, _NO_USAGE)] if self.spent else []
+        spent = [*self.spent, (cursor, NO_USAGE)] if self.spent else []
         return Snapshot(pending(self.entry.id), cursor, spent)
 
 

@@ -179,7 +179,9 @@ class Transport(anyio.AsyncContextManagerMixin):
                 act(fd, READ)
             del unread[-_SLICE:]
             self._deliver()
-            if unread and self._clock() > now + TICK:  # we are behind, but the flush and other tasks need not be
+            if (
+                unread and self._clock() > now + TICK
+            ):  # we are behind, but the flush and other tasks need not be
                 return -math.inf
         return self._next_round
 

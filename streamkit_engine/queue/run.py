@@ -49,10 +49,10 @@ class Run(Sink):
             self.stopped = True
             self._scheduler.end(self._stream, Status.DONE, done)
 
-    def begin_attempt(self) -> None:
+    def under_way(self) -> None:
         if not self.stopped:
             stream = self._stream
-            stream.attempts = self.attempts = self.attempts + 1
+            stream.attempts = self.attempts
             if stream.timings.started is None:
                 stream.timings.started = self._scheduler.clock()
             self._scheduler.set_status(stream, Status.STREAMING)

@@ -9,7 +9,7 @@ from streamkit_engine.providers import PRESETS
 @pytest.fixture(autouse=True)
 def no_real_settings(monkeypatch):
     for preset in PRESETS.values():
-        for name in filter(None, (*preset.key_variables, preset.url_variable)):
+        for name in filter(None, (*preset.key_variables, preset.token_variable, preset.url_variable)):
             monkeypatch.delenv(name, raising=False)
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
