@@ -179,10 +179,8 @@ class Transport(anyio.AsyncContextManagerMixin):
                 act(fd, READ)
             del unread[-_SLICE:]
             self._deliver()
-            if (
-                unread and self._clock() > now + TICK
-            ):  # we are behind, but the flush and other tasks need not be
-                return -math.inf
+            if unread and self._clock() > now + TICK:
+                return -math.inf  # we are behind, but the flush and other tasks need not be
         return self._next_round
 
     def _deliver(self) -> None:
