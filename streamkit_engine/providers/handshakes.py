@@ -22,7 +22,10 @@ class Handshakes:
     @property
     def deadline(self) -> float:
         """When to call `admit` at the latest."""
-        return self._stuck_at if self._waiting else math.inf
+        if not self._waiting:
+            return math.inf
+        # A pooled connection frees its place as it starts, with no event on a socket to say so.
+        return self._stuck_at if len(self._under_way) >= _AT_ONCE else -math.inf
 
     def join(self, transfer: Transfer) -> None:
         self._waiting[transfer] = None

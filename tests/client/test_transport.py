@@ -227,3 +227,22 @@ async def test_a_connected_request_gives_up_its_turn_before_it_is_answered(monke
         async with Client("openai:m", base_url=f"http://127.0.0.1:{port}") as llm, StreamQueue() as queue:
             streams = [queue.enqueue(llm.source("hi")) for _ in range(3)]
     assert [(stream.text, stream.attempts) for stream in streams] == [("a", 1)] * 3
+
+
+async def test_requests_on_pooled_connections_pass_their_turn_on_at_once(monkeypatch):
+    monkeypatch.setattr(handshakes, "_AT_ONCE", 1)
+    monkeypatch.setattr(handshakes, "_PATIENCE", 600)
+    everyone, body = threading.Barrier(4, timeout=5), event("a", "stop")
+
+    def answer(connection):
+        while connection.recv(65536):
+            everyone.wait()
+            connection.sendall(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body))
+
+    with serving(answer) as port:
+        once = Retry(stop=stop_after_attempt(1))
+        async with Client("openai:m", base_url=f"http://127.0.0.1:{port}", retry=once) as llm:
+            for _ in "fresh", "pooled":
+                async with StreamQueue() as queue:
+                    streams = [queue.enqueue(llm.source("hi")) for _ in range(4)]
+                assert [stream.result().text for stream in streams] == ["a"] * 4
