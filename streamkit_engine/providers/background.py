@@ -1,6 +1,7 @@
 """OpenAI Responses in background mode: the reply goes on without us, and we re-attach to it."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from urllib.parse import quote
 
@@ -9,7 +10,7 @@ import msgspec
 
 from ..adapters import OpenAIResponsesDecoder
 from ..adapters.decoder import MAX_REPLY_BYTES
-from ..errors import ProviderError, StreamError
+from ..errors import ProtocolError, ProviderError, StreamError, TooLarge
 from ..intake import Intake
 from ..joins import Way
 from ..routes import Attempt, Plan
@@ -40,11 +41,12 @@ class BackgroundRoute(ClientRoute):
         return f"/{quote(response_id, safe='')}" if response_id else None
 
     async def plan(self, attempt: Attempt) -> Plan:
-        if self._endpoint.resume == "restart":
+        if self._endpoint.resume == "restart" or self._refused:
             await self.abandon()
         if self._path is None:
-            self._decoder, self._expired = None, False
-            return await super().plan(attempt)
+            self._decoder, self._expired, self._refused = None, False, False
+            # A new response never continues the text: polled or replayed, it is taken for the whole answer.
+            return await super().plan(replace(attempt, text_so_far=""))
         if self._expired:
             return Plan(Way.REPLAY, partial(self._poll, self._endpoint.request(None, under=self._path)))
         cursor = self._decoder.cursor if self._decoder else None
@@ -74,7 +76,9 @@ class BackgroundRoute(ClientRoute):
                 on_batch=note_id,
             )
         finally:
-            if decoder.ended:  # the response itself has failed: there is nothing to go back to
+            if decoder.ended and isinstance(intake.error, ProtocolError | TooLarge):
+                self._refused = True  # we cannot read it, but it runs on until it is cancelled
+            elif decoder.ended:  # the response itself has ended: there is nothing to go back to
                 self._forget()
 
     async def _poll(self, request: Request, intake: Intake, deadline: float) -> None:

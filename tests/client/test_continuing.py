@@ -1,8 +1,9 @@
 import anyio
 import pytest
+from tenacity import stop_after_attempt
 
-from streamkit_engine import Client, SSEClient, StreamQueue, Text, open_stream, resumable
-from streamkit_engine.errors import ProviderError
+from streamkit_engine import Client, Retry, SSEClient, StreamQueue, Text, open_stream, resumable
+from streamkit_engine.errors import ProviderError, TooLarge
 from streamkit_engine.journal import SQLiteJournal
 from streamkit_engine.testing import Fault
 from tests.client.asking import QUICKLY, ask, client
@@ -200,3 +201,24 @@ async def test_text_of_one_fallback_is_not_continued_by_another(simulator, tmp_p
                 queue.hand_over("a")
     assert stream.result().text == sim.answer("hi")
     assert [turn["role"] for turn in sim.requests[-1].body["messages"]] == ["user"]
+
+
+async def test_a_background_response_that_may_not_be_read_again_is_cancelled_and_asked_afresh(simulator):
+    sim = simulator(faults=[CUT, 403, 403])
+    stream = await ask(sim, "openai-responses", BACKGROUND, retry=Retry(stop=stop_after_attempt(2)))
+    assert [request.method for request in sim.requests] == ["POST", "GET", "POST", "POST"]
+    assert (stream.error.status, sim.statistics().cancellations) == (403, 1)
+
+
+@pytest.mark.parametrize("resume", ["prompt", "prefill"])
+async def test_a_polled_background_response_is_the_whole_answer(simulator, resume):
+    sim = simulator(faults=["late_error", "eof"], background_expired=True)
+    stream = await ask(sim, "openai-responses", BACKGROUND, resume=resume)
+    assert stream.result().text == sim.answer("hi")
+
+
+async def test_a_background_response_over_the_size_limit_is_cancelled(simulator):
+    sim = simulator(tokens_per_second=50)
+    stream = await ask(sim, "openai-responses", BACKGROUND, max_reply_bytes=6000)
+    assert isinstance(stream.error, TooLarge)
+    assert sim.statistics().cancellations == 1
