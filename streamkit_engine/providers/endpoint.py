@@ -116,6 +116,9 @@ def encode(body: object) -> bytes:
 def secrets_in(url: str, headers: Mapping[str, str]) -> list[str]:
     parts = urlsplit(url)
     values = [value.removeprefix("Bearer ") for value in headers.values()]
+    values += [
+        value.strip().rpartition(" ")[2] for name, value in headers.items() if name.lower() == "authorization"
+    ]
     values += [parts.password or "", *(value for _, value in parse_qsl(parts.query))]
     return [value for value in values if len(value) >= _SHORTEST_SECRET]
 

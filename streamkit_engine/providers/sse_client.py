@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 import anyio
 
@@ -35,9 +36,9 @@ class SSEClient(anyio.AsyncContextManagerMixin):
         on_retry: Callable[[Attempt], object] | None = None,
     ) -> None:
         exchange.check_url(base_url, "the base URL")
-        self._base_url = base_url
+        self._base = urlsplit(base_url)
         self._headers = header_lines({"Accept": "text/event-stream", **(headers or {})})
-        self._secrets = secrets_in(base_url, headers or {})
+        self._own_headers = dict(headers or {})
         self._limits = limits or Limits()
         self._policy = Policy(retry or Retry(), timeouts or Timeouts(), None, on_retry)
         self._transport = Transport(connect_timeout=self._policy.timeouts.connect, http2=False, batch=True)
@@ -49,7 +50,11 @@ class SSEClient(anyio.AsyncContextManagerMixin):
 
     def source(self, path: str = "", *, json: Any = None, **reading: Any) -> Source:
         """A GET of `path`, or a POST of `json` to it. `reading` takes the options of `from_sse`."""
-        url = f"{self._base_url.rstrip('/')}/{path.lstrip('/')}" if path else self._base_url
+        base, (under, _, query) = self._base, path.partition("?")
+        url = base._replace(
+            path=f"{base.path.rstrip('/')}/{under.lstrip('/')}" if path else base.path,
+            query="&".join(filter(None, (base.query, query))),
+        ).geturl()
         exchange.check_url(url, "the path")
         request = Request(url, self._headers, None if json is None else encode(json))
         return _SSESource(self, request, {"path": path, "json": json}, partial(SSEDecoder, **reading))
@@ -93,6 +98,7 @@ class _SSERoute(Route):
 
     async def _stream(self, request: Request, intake: Intake, deadline: float) -> None:
         client = self._source.client
+        secrets = secrets_in(request.url, client._own_headers)
         await exchange.stream(
-            client._transport, request, self._decoder, intake, client._secrets, resumes=self._resumes
+            client._transport, request, self._decoder, intake, secrets, resumes=self._resumes
         )

@@ -9,13 +9,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from streamkit_engine import Client, ConfigError, Message, Rewind, StreamQueue
+from streamkit_engine import Client, ConfigError, Message, Rewind, SSEClient, StreamQueue
 from streamkit_engine.errors import AuthFailed, ConnectFailed, ProviderError
 from streamkit_engine.provider_errors import provider_error
 from streamkit_engine.providers import poller, transport
 from streamkit_engine.providers.poller import PortablePoller
 from streamkit_engine.testing import Fault
 from tests.client.asking import FORMATS, ask, client
+from tests.client.test_transport import serving
 from tests.scripts import finished
 
 pytestmark = pytest.mark.anyio
@@ -95,6 +96,34 @@ async def test_a_key_that_the_provider_quotes_is_redacted(simulator):
     stream = await ask(simulator(api_key="right"), api_key=KEY)
     assert isinstance(stream.error, AuthFailed)
     assert "[redacted]" in str(stream.error) and KEY not in repr(stream.error) + repr(stream.seen)
+
+
+@pytest.mark.parametrize("scheme", ["Token", "bearer"])
+async def test_a_quoted_key_is_redacted_whatever_its_scheme(scheme):
+    headers = {"Authorization": f"{scheme} {KEY}"}
+
+    def refuse(connection):
+        connection.recv(65536)
+        connection.sendall(b"HTTP/1.1 401 No\r\nconnection: close\r\n\r\nunknown key " + KEY.encode())
+
+    with serving(refuse) as port:
+        async with SSEClient(f"http://127.0.0.1:{port}", headers=headers) as gateway:
+            stream = await finished(gateway.source())
+    assert "unknown key [redacted]" in str(stream.error)
+
+
+async def test_a_gateway_keeps_the_query_of_its_base_url(simulator):
+    sim = simulator(api_key=KEY)
+    async with SSEClient(f"{sim.url}/?key={KEY}") as gateway:
+        stream = await finished(gateway.source("/sse?page=1", json={"prompt": "hi"}))
+    assert stream.result().text == sim.answer("hi")
+    assert "page=1" in sim.requests[0].path
+
+
+async def test_a_quoted_key_from_the_query_of_a_path_is_redacted(simulator):
+    async with SSEClient(simulator(api_key="right").url) as gateway:
+        stream = await finished(gateway.source(f"/sse?key={KEY}", json={"prompt": "hi"}))
+    assert "provided: [redacted]" in str(stream.error)
 
 
 async def test_redirects_stay_within_the_origin(simulator):
