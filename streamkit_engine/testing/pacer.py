@@ -41,14 +41,15 @@ class Pacer:
         started = monotonic()
         now = round(started * 1000)
         self.max_lag = max(self.max_lag, started - self._milliseconds[0] / 1000)
-        try:
-            # When behind, stop now and then so that the loop can still accept and read.
-            while (
-                self._milliseconds and self._milliseconds[0] <= now and monotonic() < started + _LONGEST_RUN
-            ):
-                for callback in self._callbacks.pop(heapq.heappop(self._milliseconds)):
+        # When behind, stop now and then so that the loop can still accept and read.
+        while self._milliseconds and self._milliseconds[0] <= now and monotonic() < started + _LONGEST_RUN:
+            for callback in self._callbacks.pop(heapq.heappop(self._milliseconds)):
+                try:
                     callback()
-        finally:
-            self._wakes_at = math.inf
-            if self._milliseconds:
-                self._set_timer()
+                except Exception as error:  # as the loop would: the other streams go on
+                    asyncio.get_running_loop().call_exception_handler(
+                        {"message": f"Exception in callback {callback!r}", "exception": error}
+                    )
+        self._wakes_at = math.inf
+        if self._milliseconds:
+            self._set_timer()
