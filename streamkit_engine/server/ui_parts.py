@@ -146,6 +146,10 @@ def _growth(shown: list[Chunk], wanted: list[Chunk]) -> list[Chunk] | None:
         [chunk for chunk in each if not isinstance(chunk, Text | Reasoning | ToolProgress | Usage)]
         for each in (shown, wanted)
     )
-    if any(chunk not in new_rest for chunk in old_rest):
-        return None
-    return added + [chunk for chunk in new_rest if chunk not in old_rest]
+    kept = 0  # replays keep their order, so one pass finds the old among the new
+    for chunk in new_rest:
+        if kept < len(old_rest) and chunk == old_rest[kept]:
+            kept += 1
+        else:
+            added.append(chunk)
+    return added if kept == len(old_rest) else None

@@ -169,3 +169,23 @@ def test_a_rewind_that_takes_nothing_back_needs_no_reload():
     ]
     message.add([Rewind(""), Text("one two"), ToolCallReady("c", "f", {"other": 1})])
     assert message.spoiled
+
+
+def test_a_rewind_compares_each_call_only_a_few_times():
+    comparisons = []
+
+    class Id(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            comparisons.append(self)
+            return str.__eq__(self, other)
+
+    def calls(count):
+        return [ToolCallReady(Id(number), "f", {}) for number in range(count)]
+
+    message = UIMessage(can_reset=False)
+    message.add(calls(200))
+    parts = message.add([Rewind(""), *calls(201)])
+    assert {part["toolCallId"] for part in parts} == {"200"}
+    assert len(comparisons) < 10 * 200
