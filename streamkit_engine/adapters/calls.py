@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from ..chunks import Chunk, ToolCallDelta, ToolCallReady, ToolResult
+from ..chunks import Chunk, Rewind, ToolCallDelta, ToolCallReady, ToolCallStart, ToolProgress, ToolResult
 from ..messages import ToolCall
 from .values import dumps, loads, pack, unpack
 
@@ -49,6 +49,29 @@ class OpenCall:
         if cut and not text.strip():
             return ToolCallReady(self.id, self.name, None, text)
         return ToolCallReady(self.id, self.name, *parse_arguments(text))
+
+
+class UnendedCalls:
+    """Follows a reply's chunks, for the calls whose arguments nothing has ended."""
+
+    __slots__ = ("_calls",)
+
+    def __init__(self) -> None:
+        self._calls: dict[str, OpenCall] = {}
+
+    def follow(self, chunk: Chunk) -> None:
+        match chunk:
+            case ToolCallStart(id, name):
+                self._calls[id] = OpenCall(id, name)
+            case ToolCallDelta(id, delta) if id in self._calls:
+                self._calls[id].add(delta, [])
+            case ToolCallReady(id) | ToolProgress(id) | ToolResult(id):
+                self._calls.pop(id, None)
+            case Rewind(tool_calls=standing):
+                self._calls = {id: self._calls[id] for id in standing if id in self._calls}
+
+    def end(self) -> list[ToolCallReady]:
+        return [call.ready(cut=True) for call in self._calls.values()]
 
 
 def tool_result(

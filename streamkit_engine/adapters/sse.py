@@ -11,7 +11,7 @@ import msgspec
 from ..chunks import Chunk, Done, Error, Reasoning, Rewind, Text, Usage
 from ..errors import ProtocolError, SourceError, StreamError, Truncated
 from ..provider_errors import provider_error
-from .calls import OpenCall
+from .calls import OpenCall, UnendedCalls
 from .decoder import Decoder
 from .framing import MAX_EVENT_BYTES, STRAY, Fields, Frame, SSEParser
 from .gateway import KINDS, read_typed, text_in
@@ -68,6 +68,7 @@ class SSEDecoder(Decoder):
     """
 
     __slots__ = (
+        "_bare_text",
         "_calls",
         "_cursor",
         "_done_on_close",
@@ -77,6 +78,7 @@ class SSEDecoder(Decoder):
         "_map",
         "_rejoining",
         "_spent",
+        "_unended",
         "_unmarked",
     )
 
@@ -95,6 +97,8 @@ class SSEDecoder(Decoder):
         self._ids: set[str] = set()  # those that are not numbers, which can be compared instead
         self._unmarked = False  # chunks have come since the cursor last moved
         self._calls: dict[str, OpenCall] = {}
+        self._unended = UnendedCalls()
+        self._bare_text = False  # the server has sent text that was not wrapped in JSON
         self._sources.clear()
 
     @property
@@ -194,7 +198,8 @@ class SSEDecoder(Decoder):
             if _OUR_JSON.match(event.data) and name in _TEXT_EVENTS:
                 raise
             value = None
-        if isinstance(value, dict):
+        # Where text comes wrapped in JSON, `{}` is a keep-alive.
+        if isinstance(value, dict) and (value or not self._bare_text or name not in _TEXT_EVENTS):
             kind = value.get("type")
             kind = kind if isinstance(kind, str) and kind in KINDS and name != "error" else name
             if kind in KINDS:
@@ -207,6 +212,7 @@ class SSEDecoder(Decoder):
         elif name in _TEXT_EVENTS:
             # A token such as `42` or `true` is text, though it happens to be JSON too.
             text = value if isinstance(value, str) else event.data
+            self._bare_text |= bool(text) and not isinstance(value, str)
         else:
             text = None
         return [Text(text)] if text else []
@@ -220,9 +226,16 @@ class SSEDecoder(Decoder):
                 return self._last(chunk, out)
             if type(chunk) is Usage:
                 self._spent = chunk if self._spent is None else self._spent + chunk
-            elif not (isinstance(chunk, (Text, Reasoning)) and not chunk.delta):
+            elif not isinstance(chunk, (Text, Reasoning)):
+                self._unended.follow(chunk)
+                out.append(chunk)
+            elif chunk.delta:
                 out.append(chunk)
         return None
+
+    def _end(self, done: Done, out: list[Chunk]) -> None:
+        out += self._unended.end()
+        super()._end(done, out)
 
     def _last(self, end: Done | Error, out: list[Chunk]) -> None:
         if self._spent is not None:

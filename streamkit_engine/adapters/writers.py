@@ -170,6 +170,10 @@ def _join_results(turns: list[Part], field: str, is_result: Callable[[Part], boo
     return joined
 
 
+def _is_blank(content: str | list[Part]) -> bool:
+    return all(part.get("type") == "text" and not str(part.get("text")).strip() for part in parts_of(content))
+
+
 def to_anthropic(messages: Conversation) -> dict[str, Any]:
     """The `messages` of a Messages request, and its `system` if there is one."""
     system: list[Part] = []
@@ -188,6 +192,8 @@ def to_anthropic(messages: Conversation) -> dict[str, Any]:
                 {"type": "tool_use", "id": call.id, "name": call.name, "input": _object_args(call)}
                 for call in openai_calls(turn)
             ]
+            if calls:
+                blocks = [block for block in blocks if not _is_blank([block])]
             content = (
                 turn["content"] if isinstance(turn.get("content"), str) and not calls else blocks + calls
             )
@@ -199,7 +205,12 @@ def to_anthropic(messages: Conversation) -> dict[str, Any]:
             else:
                 yield {"role": role, "content": content}
 
-    turns = _convert(messages, "anthropic", write)
+    # The API refuses an empty turn, and joins the user's turns on either side of one that is left out.
+    turns = [
+        turn
+        for turn in _convert(messages, "anthropic", write)
+        if not (turn["role"] == "assistant" and _is_blank(turn["content"]))
+    ]
     fields = {"messages": _join_results(turns, "content", lambda block: block["type"] == "tool_result")}
     if len(system) == 1 and system[0].keys() == {"type", "text"}:
         return {"system": system[0]["text"], **fields}

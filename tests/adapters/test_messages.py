@@ -15,7 +15,7 @@ from streamkit_engine.adapters import (
     to_openai_responses,
     tool_result,
 )
-from streamkit_engine.chunks import ToolResult
+from streamkit_engine.chunks import Native, ToolResult
 from streamkit_engine.errors import ConfigError
 from streamkit_engine.messages import Message, ToolCall
 from tests.adapters.support import run
@@ -158,3 +158,22 @@ def test_a_legacy_function_call_is_refused_rather_than_dropped():
         parse_openai_message(message)
     with pytest.raises(ConfigError, match="function_call"):
         to_anthropic([message])
+
+
+@pytest.mark.parametrize(
+    "empty",
+    [
+        Message("assistant"),
+        Message("assistant", "\n", reasoning="Hm"),
+        Message("assistant", native=Native("anthropic", [{"type": "text", "text": ""}])),
+        {"role": "assistant", "content": None},
+        {"role": "assistant", "content": [{"type": "text", "text": " "}]},
+    ],
+)
+def test_anthropic_gets_no_empty_assistant_turn(empty):
+    asks = {"role": "user", "content": "Hi"}
+    assert to_anthropic([asks, empty, asks]) == {"messages": [asks, asks]}
+
+
+def test_anthropic_gets_no_blank_text_beside_a_call():
+    assert to_anthropic([{**CHAT[2], "content": "\n\n"}]) == to_anthropic([CHAT[2]])

@@ -11,6 +11,7 @@ from streamkit_engine.chunks import (
     Diff,
     Done,
     Reasoning,
+    Rewind,
     Text,
     ToolCallDelta,
     ToolCallReady,
@@ -135,3 +136,37 @@ def test_responses_reattach_and_polling():
     assert rejoined(stored("completed", "abc")).text == "abc"
     assert rejoined(stored("in_progress", "ab")).error.kind == "Truncated"
     assert rejoined(stored("completed", "other")).error.kind == "ProtocolError"
+
+
+@pytest.mark.parametrize(
+    ("events", "text"),
+    [
+        (["x =", " {}", ";", "{}"], "x = {};{}"),
+        (["{}", {"text": "a"}, "{}", {"text": "b"}], "ab"),
+        (['"a"', "{}", '"{}"'], "a{}"),
+        (["a", b"event: ping\ndata: {}\n\n"], "a"),
+    ],
+)
+def test_empty_braces_are_a_token_among_bare_text_and_else_a_keep_alive(events, text):
+    assert run(SSEDecoder(), *events, "[DONE]").text == text
+
+
+@pytest.mark.parametrize("ending", [["[DONE]"], [{"type": "done"}], []])
+def test_the_end_of_a_reply_ends_the_calls_that_were_left_open(ending):
+    arguments = {"whole": '{"x":1}', "half": '{"x":', "none": "", "ran": "{}", "runs": "{}"}
+    events = [{"type": "tool-call-delta", "id": id, "argsDelta": text} for id, text in arguments.items()]
+    events += [{"type": "tool-result", "callId": "ran", "result": 1}, {"type": "tool-progress", "id": "runs"}]
+    state = run(SSEDecoder(done_on_close=True), *events, *ending)
+    assert [(call.id, call.status, call.args, call.raw_args) for call in state.tool_calls] == [
+        ("whole", "pending", {"x": 1}, None),
+        ("half", "error", None, '{"x":'),
+        ("none", "error", None, ""),
+        ("ran", "success", None, None),
+        ("runs", "executing", None, None),
+    ]
+
+
+def test_a_maps_open_call_is_ended_too_unless_it_was_taken_back():
+    chunks = [ToolCallStart("a", "f"), Rewind(""), ToolCallStart("b", "f"), ToolCallDelta("b", "{}")]
+    decoded = decode(SSEDecoder(lambda event: chunks), [sse("x", "[DONE]")])
+    assert decoded == [*chunks, ToolCallReady("b", "f", {}), Done()]
