@@ -145,7 +145,7 @@ local function bury(worker, retention)
   forget(worker)
 end
 
--- Returns the worker's streams. `lease` is in microseconds.
+-- Returns the time and the worker's streams. `lease` is in microseconds.
 function ops.beat(worker, lease, retention, report, fit, cleared)
   local last, calm = unpack(call('HMGET', key('meta'), 'beat', 'calm'))
   if now - (last or 0) > lease / 3 then -- Redis itself has been away: give everybody time to come back
@@ -163,7 +163,7 @@ function ops.beat(worker, lease, retention, report, fit, cleared)
   if now > tonumber(calm or 0) then
     for _, dead in ipairs(call('ZRANGEBYSCORE', key('workers'), 0, now, 'LIMIT', 0, 4)) do bury(dead, retention) end
   end
-  return call('HGETALL', key('owned:' .. worker))
+  return {now, call('HGETALL', key('owned:' .. worker))}
 end
 
 function ops.workers()

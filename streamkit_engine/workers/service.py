@@ -35,6 +35,7 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     """The error for which it has stopped taking streams, such as a bad key."""
     setup: str | None = None
     """A digest of its model and tools: equal for workers that would ask the same."""
+    model: str | None = None
 
 
 def output_tokens(statistics: Statistics, running: Iterable[Stream]) -> int:

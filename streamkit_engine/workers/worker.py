@@ -93,7 +93,8 @@ class Worker(anyio.AsyncContextManagerMixin):
         self._tokens = 0
         client = getattr(llm, "llm", llm)
         self._limits: Limits | None = getattr(client, "limits", None)
-        self._shared = self._limits and FleetLimits(self._fleet, getattr(client, "model", ""), self._limits)
+        self._model: str | None = getattr(client, "model", None)
+        self._shared = self._limits and FleetLimits(self._fleet, self._model or "", self._limits)
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
@@ -206,7 +207,14 @@ class Worker(anyio.AsyncContextManagerMixin):
         self._tokens = max(self._tokens, output_tokens(statistics, streams))
         running = sum(not stream.waiting for stream in streams)
         info = WorkerInfo(
-            self.name, running, self._concurrency, statistics.retries, self._tokens, self._halted, self._setup
+            self.name,
+            running,
+            self._concurrency,
+            statistics.retries,
+            self._tokens,
+            self._halted,
+            self._setup,
+            self._model,
         )
         return msgspec.json.encode(info).decode()
 
@@ -221,8 +229,11 @@ class Worker(anyio.AsyncContextManagerMixin):
                 held.died_at = None
                 cleared.append(id)
         lease, retention = round(self._lease * 10**6), self._journal.retention_ms
-        found = await self._fleet.call("beat", self.name, lease, retention, report, not self._halted, cleared)
+        now, found = await self._fleet.call(
+            "beat", self.name, lease, retention, report, not self._halted, cleared
+        )
         owned = dict(zip(found[::2], found[1::2], strict=True))
+        self._journal.still_ours(owned, now)
         for id, (held, stream) in running.items():
             if owned.get(id, held.told) != held.told:
                 held.told = owned[id]

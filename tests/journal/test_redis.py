@@ -254,3 +254,29 @@ async def test_a_stream_that_ends_as_it_did_before_is_finished_again(redis_serve
             await journal.write([entry(status=status)])
             assert [each.status for each in await journal.list()] == [status]
             assert redis_server.command("TTL", "streamkit:stream:a") > 0
+
+
+async def test_a_stream_that_has_run_for_longer_than_the_retention_is_put_back(redis_server):
+    async with RedisJournal(redis_server.url, retention=1) as journal:
+        await journal.claim([Claim("a", None)])
+        await anyio.sleep(1.05)  # on Redis's clock
+        await journal.write([entry(Text("one "))])
+        redis_server.command("FLUSHALL")
+        assert not await journal.write([entry(Text("two"))])
+        assert [each.id for each in await journal.list(status=Status.STREAMING)] == ["a"]
+        assert text_of(await journal.read("a")) == "one two"
+
+
+@pytest.mark.parametrize("id_is_used_again", [False, True])
+async def test_every_label_goes_with_its_stream(redis_server, id_is_used_again):
+    async with RedisJournal(redis_server.url, retention=0.01) as journal:
+        await journal.claim([Claim("a", None), Claim("b", None)])
+        for name, id in [("first", "a"), ("moved", "a"), ("", "a"), ("last", "a"), ("moved", "b")]:
+            await journal.label(name, id)
+        await journal.write([entry(Done(), status=Status.DONE)])
+        while await journal.get("a"):
+            await anyio.sleep(0.01)
+        await (journal.claim([Claim("a", None)]) if id_is_used_again else journal.counts())
+        found = [await journal.labelled(name) for name in ("first", "", "last", "moved")]
+        assert found == [None, None, None, "b"]
+        assert redis_server.command("HLEN", "streamkit:label-of") == 1

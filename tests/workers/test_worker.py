@@ -269,3 +269,13 @@ async def test_a_worker_that_leaves_stores_its_last_tick(service, redis_server, 
     entry = (await service.store.get("a")).entry
     assert (entry.chunks, entry.memo) == ([Text("last words")], {"tool": "its result"})
     assert entry.status is Status.PENDING
+
+
+async def test_a_stream_that_has_waited_for_longer_than_the_retention_is_put_back(service, redis_server):
+    await service.submit("idle", Job(params={"keys": ["a"]}, source="asks"))
+    async with Worker(redis_server.url, sources={"asks": Asks}, retention=2):
+        await until(lambda: redis_server.command("HGET", "streamkit:stream:idle", "owner"))
+        await anyio.sleep(2.1)  # on Redis's clock
+        redis_server.command("FLUSHALL")
+        await until(lambda: service.tell("idle", "a", 1))
+        assert (await followed(service, "idle")).text == "[1]"

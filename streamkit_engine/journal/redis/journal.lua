@@ -4,7 +4,7 @@
 --   log:EPOCH:ID   list of items, each "CURSOR ENTRY" with the entry's id left empty
 --   index:STATUS   ids in order of arrival; also index:all
 --   expiry         finished ids, by when they go
---   labels         hash from a label to its id; label-of is the other way round
+--   labels         hash from a label to its id; label-of is the other way round, joined by LABEL_END
 --   finished       the latest ids to finish, in order
 --
 -- The log's name is the fence. Whoever takes a stream renames its log, and a writer can only add to a
@@ -14,6 +14,7 @@
 
 local VERSION = '1'
 local REJOIN_MS = 30000 -- how long the log outlives its stream, for readers who are behind
+local LABEL_END = '\255' -- a byte that UTF-8 never holds
 local FINISHED = {done = true, error = true, aborted = true}
 local STATUSES = {'pending', 'streaming', 'retrying', 'done', 'error', 'aborted'}
 
@@ -48,7 +49,24 @@ local function disown(id)
   end
 end
 
+local function labels_of(id)
+  local joined = call('HGET', key('label-of'), id)
+  return string.gmatch(joined and joined .. LABEL_END or '', '(.-)' .. LABEL_END)
+end
+
+-- Take `name` off the stream's labels, and with `add` put it back once.
+local function relabel(id, name, add)
+  local names = {add and name or nil}
+  for other in labels_of(id) do
+    if other ~= name then table.insert(names, other) end
+  end
+  if #names == 0 then return call('HDEL', key('label-of'), id) end
+  call('HSET', key('label-of'), id, table.concat(names, LABEL_END))
+end
+
 local function unlist(id)
+  for name in labels_of(id) do call('HDEL', key('labels'), name) end
+  call('HDEL', key('label-of'), id)
   for _, status in ipairs(STATUSES) do call('ZREM', key('index:' .. status), id) end
   call('ZREM', key('index:all'), id)
   call('ZREM', key('expiry'), id)
@@ -60,11 +78,6 @@ local function prune(most)
   for _, id in ipairs(ids) do
     unlist(id)
     call('DEL', stream(id))
-    local label = call('HGET', key('label-of'), id)
-    if label then
-      call('HDEL', key('labels'), label)
-      call('HDEL', key('label-of'), id)
-    end
   end
   return #ids == most
 end
@@ -190,10 +203,11 @@ function ops.claim(claims)
   end)
 end
 
--- Why a write found no log: 'behind' if Redis has lost data, else the status of what another has made of it.
-local function missing(id, epoch, item, retention)
+-- Why a write found no log: 'gone' if the stream has expired or was lost, 'behind' if Redis has lost some
+-- of it, else the status of what another has made of it.
+local function missing(id, epoch, item)
   local stored = field(id, 'epoch')
-  if not stored then return now - epoch < retention * 1000 and 'behind' or 'pending' end
+  if not stored then return 'gone' end
   if tonumber(stored) > tonumber(epoch) then return field(id, 'status') end
   if cursor_of(field(id, 'snapshot')) ~= cursor_of(item) then return 'behind' end
 end
@@ -207,7 +221,7 @@ function ops.write(writes, changes, retention)
     local reached = call('RPUSHX', name, item)
     if reached ~= length then
       local why = reached < length and 'behind'
-      if reached > 0 then call('RPOP', name) else why = missing(id, epoch, item, retention) end
+      if reached > 0 then call('RPOP', name) else why = missing(id, epoch, item) end
       if why then table.insert(failures, {id, why}) end
       skipped = skipped or {}
       skipped[id] = true
@@ -227,7 +241,7 @@ function ops.write(writes, changes, retention)
     end
     publish(news)
   end
-  return failures
+  return {now, failures}
 end
 
 -- Put back streams that Redis has lost some of. For each: its new place, or false if another has it now.
@@ -273,9 +287,9 @@ end
 
 function ops.label(name, id)
   local before = call('HGET', key('labels'), name)
-  if before then call('HDEL', key('label-of'), before) end
+  if before then relabel(before, name, false) end
   call('HSET', key('labels'), name, id)
-  call('HSET', key('label-of'), id, name)
+  relabel(id, name, true)
 end
 
 function ops.labelled(name) return call('HGET', key('labels'), name) end

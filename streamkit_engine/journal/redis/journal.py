@@ -1,7 +1,7 @@
 """`RedisJournal`: one fenced call a tick, from any number of processes."""
 
 import math
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from logging import WARNING
 from typing import Any, Self
@@ -27,7 +27,7 @@ _STALE_ANSWER = 1.0
 class _Tenure(Fold):
     """A stream that we may write to, kept whole in case Redis comes back without it."""
 
-    __slots__ = ("epoch", "fingerprint", "length", "request")
+    __slots__ = ("epoch", "fingerprint", "length", "ours_at", "request")
 
     def __init__(self, snapshot: Snapshot, request: str, place: list[Any]) -> None:
         super().__init__(snapshot)
@@ -37,6 +37,8 @@ class _Tenure(Fold):
     def move_to(self, place: list[Any]) -> None:
         self.epoch: str = str(place[0])
         self.length, self.cursor, self.fingerprint = place[1:]
+        self.ours_at: int = place[0]
+        """When Redis last said that it was ours, in microseconds of Redis's clock."""
 
 
 class RedisJournal(anyio.AsyncContextManagerMixin):
@@ -91,6 +93,11 @@ class RedisJournal(anyio.AsyncContextManagerMixin):
     def let_go(self, id: str) -> None:
         self._tenures.pop(id, None)
 
+    def still_ours(self, ids: Iterable[str], now: int) -> None:
+        for id in ids:
+            if tenure := self._tenures.get(id):
+                tenure.ours_at = now
+
     async def write(self, entries: Sequence[Entry]) -> dict[str, Status]:
         """Returns the ids that were refused, each with the status that the stream has without us."""
         async with self._one_write:
@@ -125,7 +132,7 @@ class RedisJournal(anyio.AsyncContextManagerMixin):
                 if entry.status.finished:
                     changes[-1].append(f"{cursor} {encode(tenure.snapshot()).decode()}")
                     finished.append(id)
-        failures = dict(await self._send(writes, changes)) if writes else {}
+        failures = await self._send(writes, changes) if writes else {}
         refused |= {id: Status(why) for id, why in failures.items() if why != "behind"}
         if behind := [id for id, why in failures.items() if why == "behind" and id in self._tenures]:
             refused |= dict.fromkeys(await self._restore(behind), Status.PENDING)
@@ -133,14 +140,22 @@ class RedisJournal(anyio.AsyncContextManagerMixin):
             self.let_go(id)
         return refused
 
-    async def _send(self, writes: list[Any], changes: list[list[Any]]) -> Any:
+    async def _send(self, writes: list[Any], changes: list[list[Any]]) -> dict[str, str]:
+        """Returns the writes that failed, each with "behind" or the stream's status."""
         for _ in range(3):
             began = anyio.current_time()
-            failures = await self.link.call(_SCRIPT, "write", writes, changes, self.retention_ms)
+            now, found = await self.link.call(_SCRIPT, "write", writes, changes, self.retention_ms)
             # An answer that lay waiting while this process was frozen no longer says that we own a stream.
             if anyio.current_time() - began < _STALE_ANSWER:
                 break
+        failures = {id: self._why_gone(id, now) if why == "gone" else why for id, why in found}
+        self.still_ours((id for id in writes[::5] if id not in failures), now)
         return failures
+
+    def _why_gone(self, id: str, now: int) -> str:
+        """Redis has lost it, unless there was time for another to finish it and for that to expire."""
+        tenure = self._tenures.get(id)
+        return "behind" if tenure and now - tenure.ours_at < self.retention_ms * 1000 else Status.PENDING
 
     async def _restore(self, ids: list[str]) -> list[str]:
         """Returns those that another process has taken in the meantime."""
