@@ -24,7 +24,14 @@ from ..status import Status
 from ..terminal import inert
 from . import INTERRUPTED
 from .chat_view import TurnView
-from .options import add_model_arguments, add_policy_arguments, make_client, positive
+from .options import (
+    add_model_arguments,
+    add_param_argument,
+    add_policy_arguments,
+    make_client,
+    positive,
+    request_params,
+)
 from .tools import add_tools_argument, with_tools
 
 _HELP = "/retry answers again, /reset starts afresh, /exit or Ctrl-D leaves. Ctrl-C stops an answer."
@@ -33,6 +40,7 @@ _HELP = "/retry answers again, /reset starts afresh, /exit or Ctrl-D leaves. Ctr
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="the system prompt")
     parser.add_argument("--max-tokens", type=positive(int), metavar="N", help="the limit for each reply")
+    add_param_argument(parser.add_argument)
     parser.add_argument("--history", type=Path, metavar="FILE", help="carry on this chat, and keep it there")
     add_model_arguments(parser)
     add_tools_argument(parser)
@@ -42,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     llm = make_client(args)
     updates: SimpleQueue[list[Update]] = SimpleQueue()
-    params = {name: value for name in ("system", "max_tokens") if (value := getattr(args, name))}
+    params = ({"system": args.system} if args.system else {}) | request_params(args)
     chat = Chat(with_tools(llm, args), on_flush=updates.put, **params)
 
     def save() -> None:

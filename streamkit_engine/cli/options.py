@@ -15,10 +15,17 @@ from ..errors import ConfigError
 from ..policies import Retry, Timeouts
 from ..providers import Client
 from ..providers.endpoint import RESUME_MODES
+from .inputs import parse_params
 
 Number = TypeVar("Number", int, float)
 
 _FALLBACK = re.compile(r"(?P<model>.+?)(@(?P<url>https?://[^#]+))?(#(?P<variable>.+))?")
+# None of these has a default in the parser, so one that has a value was given.
+_CLIENT_OPTIONS = (
+    *("base_url", "http2", "max_attempts", "idle_timeout", "first_chunk_timeout", "resume"),
+    *("rpm", "tpm", "hedge", "fallback", "tools", "max_steps"),
+)
+FOR_WORKERS = "with Redis the workers call the model, so such options go to `streamkit worker`"
 
 
 def positive(kind: Callable[[str], Number]) -> Callable[[str], Number]:
@@ -48,7 +55,7 @@ def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-attempts", type=positive(int), metavar="N", help="default: 6, more while it gains text")
     add("--idle-timeout", type=positive(float), metavar="S", help="default: 120, doubling after each stall")
     add("--first-chunk-timeout", type=positive(float), metavar="S", help="default: 600")
-    add("--resume", choices=RESUME_MODES, default="auto", help="how to go on after a cut (default: auto)")
+    add("--resume", choices=RESUME_MODES, help="how to go on after a cut (default: auto)")
     add("--rpm", type=positive(float), metavar="N", help="requests a minute (default: find the limit)")
     add("--tpm", type=positive(float), metavar="N", help="tokens a minute")
     add("--hedge", type=positive(float), metavar="S", help="race a second request if no token comes by then")
@@ -61,15 +68,33 @@ def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_param_argument(add: Callable[..., object]) -> None:
+    add("--param", action="append", default=[], metavar="KEY=VALUE", help="such as temperature=0; repeatable")
+
+
+def request_params(args: argparse.Namespace) -> dict[str, Any]:
+    return ({"max_tokens": args.max_tokens} if args.max_tokens else {}) | parse_params(args.param)
+
+
+def refuse_client_options(args: argparse.Namespace, why: str, *also: str) -> None:
+    """For a command that will call no model itself, and so could only ignore them."""
+    if given := [f"--{name.replace('_', '-')}" for name in (*also, *_CLIENT_OPTIONS) if getattr(args, name)]:
+        raise ConfigError(f"{', '.join(given)} would have no effect: {why}")
+
+
 def log_to_stderr(level: int) -> None:
     logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s")
     logging.getLogger("streamkit").setLevel(level)
 
 
-def make_client(args: argparse.Namespace, **overrides: Any) -> Client:
-    """The client that the options describe. It says so if the answers will be simulated."""
+def log_if_verbose(args: argparse.Namespace) -> None:
     if args.verbose:
         log_to_stderr(logging.INFO)
+
+
+def make_client(args: argparse.Namespace, **overrides: Any) -> Client:
+    """The client that the options describe. It says so if the answers will be simulated."""
+    log_if_verbose(args)
     settings = _policy(args) if "resume" in args else {}
     client = Client(args.model, base_url=args.base_url, http2=args.http2, **settings | overrides)
     if client.simulated:
@@ -82,7 +107,7 @@ def _policy(args: argparse.Namespace) -> dict[str, Any]:
     return {
         "retry": Retry(stop=stop_after_attempt(args.max_attempts) if args.max_attempts else None),
         "timeouts": Timeouts(**{name: limit for name, limit in seconds.items() if limit}),
-        "resume": args.resume,
+        "resume": args.resume or "auto",
         "rpm": args.rpm,
         "tpm": args.tpm,
         "hedge": args.hedge,
@@ -101,4 +126,4 @@ def _fallback(spec: str, args: argparse.Namespace) -> str | Client:
         raise ConfigError(f"the fallback {model} needs a key: set the variable that is named after its #")
     if not url and model.partition(":")[0] == args.model.partition(":")[0]:
         url = args.base_url
-    return Client(model, base_url=url, api_key=key, resume=args.resume)
+    return Client(model, base_url=url, api_key=key, resume=args.resume or "auto")

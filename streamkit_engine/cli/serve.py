@@ -11,7 +11,15 @@ import anyio
 from ..errors import ConfigError
 from ..journal import SQLiteJournal
 from ..workers import LocalService, Service
-from .options import add_model_arguments, add_policy_arguments, make_client, positive
+from .options import (
+    FOR_WORKERS,
+    add_model_arguments,
+    add_policy_arguments,
+    log_if_verbose,
+    make_client,
+    positive,
+    refuse_client_options,
+)
 from .tools import add_tools_argument, with_tools
 
 _REDIS = ("redis://", "rediss://", "unix://")
@@ -57,8 +65,8 @@ async def _serve(args: argparse.Namespace) -> None:
 
 async def _open_service(args: argparse.Namespace, stack: AsyncExitStack) -> Service:
     if args.store.startswith(_REDIS):
-        if args.model or args.tools or args.concurrency:
-            raise ConfigError("with Redis, --model, --tools and --concurrency go to `streamkit worker`")
+        refuse_client_options(args, FOR_WORKERS, "model", "concurrency")
+        log_if_verbose(args)
         from ..workers import RedisService
 
         return await stack.enter_async_context(RedisService(args.store))

@@ -22,7 +22,7 @@ def add_tools_argument(parser: argparse.ArgumentParser) -> None:
         metavar="MODULE:NAME",
         help="a function, or a list of them, that the model may call; may be repeated",
     )
-    add("--max-steps", type=positive(int), default=20, metavar="N", help="replies in one run (default: 20)")
+    add("--max-steps", type=positive(int), metavar="N", help="replies in one run (default: 20)")
 
 
 def with_tools(llm: Model, args: argparse.Namespace, *, can_approve: bool = True) -> Model:
@@ -31,8 +31,10 @@ def with_tools(llm: Model, args: argparse.Namespace, *, can_approve: bool = True
     Pass `can_approve=False` where nobody could answer, such as in a batch.
     """
     if not args.tools:
+        if args.max_steps:
+            raise ConfigError("--max-steps needs --tools")
         return llm
-    agent = Agent(llm, [each for spec in args.tools for each in _load(spec)], max_steps=args.max_steps)
+    agent = Agent(llm, [each for spec in args.tools for each in _load(spec)], max_steps=args.max_steps or 20)
     marked = [each.name for each in agent.tools.values() if each.approval]
     if marked and not can_approve:
         raise ConfigError(

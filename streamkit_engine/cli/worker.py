@@ -11,7 +11,14 @@ from typing import Any
 import anyio
 
 from ..errors import ConfigError
-from .options import add_model_arguments, add_policy_arguments, log_to_stderr, make_client, positive
+from .options import (
+    add_model_arguments,
+    add_policy_arguments,
+    log_to_stderr,
+    make_client,
+    positive,
+    refuse_client_options,
+)
 from .tools import add_tools_argument, load_named, with_tools
 
 
@@ -33,8 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    if not args.model and (args.tools or not args.sources):
-        raise ConfigError("a worker needs --model" + (" for its --tools" if args.tools else ", or --sources"))
+    if not args.model:
+        if not args.sources:
+            raise ConfigError("a worker needs --model, or --sources")
+        refuse_client_options(args, "this worker has no --model")
     log_to_stderr(logging.INFO if args.verbose else logging.WARNING)
     # An outage is one line of ours, not a page of these.
     logging.getLogger("docket").setLevel(logging.CRITICAL)

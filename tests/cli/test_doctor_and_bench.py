@@ -1,13 +1,16 @@
+import itertools
 import json
 import subprocess
 import sys
+import time
 from xml.etree import ElementTree
 
 import pytest
 from rich.console import Console
 
+from streamkit_engine import Client
 from streamkit_engine.cli import main
-from streamkit_engine.cli.bench.load import Level, Load
+from streamkit_engine.cli.bench.load import Level, Load, run_level
 from streamkit_engine.cli.bench.report import print_report
 
 
@@ -110,3 +113,14 @@ def test_a_late_client_is_told_whether_it_or_the_machine_is_busy(capsys, cpu, ad
     level = Level(Load(1), 1, 1, None, None, None, 1, 1, {}, {}, None, False, cpu, 0.008, True)
     print_report(Console(), [level], simulated=False)
     assert advice in capsys.readouterr().out
+
+
+@pytest.mark.anyio
+async def test_at_a_rate_the_wait_for_a_late_client_is_counted(simulator):
+    def prompts():
+        time.sleep(0.3)  # every request falls due in the first 2 ms of this
+        yield from itertools.repeat(("Hello", {}))
+
+    async with Client("vllm:m", base_url=simulator(tokens=2).url) as llm:
+        level = await run_level(llm, Load(rate=1000), 3, prompts())
+    assert level.latency.p50 >= level.time_to_first_token.p50 >= 0.298

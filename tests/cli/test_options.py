@@ -1,5 +1,6 @@
 """What the subcommands share."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -50,9 +51,9 @@ def test_the_version(capsys):
     assert capsys.readouterr().out == f"streamkit {version('streamkit-engine')}\n"
 
 
-def spawn(sim, name, **options):
+def spawn(sim, name, *arguments, **options):
     command = [sys.executable, "-m", "streamkit_engine", name, "--model", "vllm:m", "--base-url", sim.url]
-    return subprocess.run(command, input=b"Hello\n", stderr=subprocess.PIPE, **options)
+    return subprocess.run([*command, *arguments], input=b"Hello\n", stderr=subprocess.PIPE, **options)
 
 
 @pytest.mark.parametrize("name", ["chat", "doctor"])
@@ -68,3 +69,38 @@ def test_a_pipe_gets_utf_8_whatever_the_locale(simulator):
     sim = simulator(reply=lambda request: "日本")
     ended = spawn(sim, "chat", stdout=subprocess.PIPE, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
     assert (ended.returncode, ended.stdout.decode().strip()) == (0, "日本")
+
+
+def test_chat_sends_its_params(simulator):
+    sim = simulator()
+    ended = spawn(sim, "chat", "--max-tokens", "9", "--param", "temperature=0", "--param", 'stop=["x"]')
+    assert ended.returncode == 0
+    assert sim.requests[0].body.items() >= {"max_tokens": 9, "temperature": 0, "stop": ["x"]}.items()
+
+
+@pytest.mark.parametrize(
+    "command", [["run", "in.txt"], ["serve", "--port", "0"], ["worker", "--sources", "a:b"]]
+)
+def test_a_command_that_calls_no_model_refuses_the_options_for_one(redis_url, capsys, command):
+    for option in (
+        *("--base-url http://127.0.0.1:1", "--http2", "--resume auto", "--max-attempts 2"),
+        *("--idle-timeout 1", "--first-chunk-timeout 1", "--rpm 1", "--tpm 1", "--hedge 1"),
+        *("--fallback sim:fast", "--tools a:b", "--max-steps 20"),
+    ):
+        assert main([*command, "--store", redis_url, *option.split()]) == 2
+        assert f"{option.split()[0]} would have no effect" in capsys.readouterr().err
+
+
+def test_max_steps_without_tools_is_refused(run):
+    code, err = run("--max-steps", "3")
+    assert (code, run.gateway.requests) == (2, []) and "--max-steps needs --tools" in err
+
+
+@pytest.mark.parametrize("command", [["run", "in.txt"], ["serve"], ["bench"], ["worker", "--store", "any"]])
+def test_a_command_runs_with_fewer_garbage_collections(monkeypatch, command):
+    before, during = gc.get_threshold(), []
+    monkeypatch.setattr(
+        f"streamkit_engine.cli.{command[0]}.main", lambda _: during.extend(gc.get_threshold()) or 0
+    )
+    assert main([*command, "--model", "vllm:m", "--base-url", "http://127.0.0.1:1"]) == 0
+    assert during[0] > before[0] and gc.get_threshold() == before

@@ -85,3 +85,20 @@ def test_a_budget_that_workers_would_ignore_is_refused(here, arguments):
     here.write(PROMPTS)
     ended = here.command(*arguments, "--token-budget", "100")
     assert (ended.code, "cannot be kept on workers" in ended.err) == (2, True)
+
+
+def test_a_model_that_is_named_must_be_the_workers(here, redis_url, arguments):
+    here.serve()
+    here.write(["hi"])
+    early = here.spawn(*arguments, "--model", "openai:other")
+    assert "No worker is running yet" in early.stderr.readline()
+    start_worker(here, redis_url, 1)
+    assert (early.wait(30), here.asked()) == (2, [])
+    assert "the workers run openai:any" in early.stderr.read()
+    assert (here.command(*arguments, "--model", "openai:any").code, here.asked()) == (0, ["hi"])
+
+
+def test_a_parameter_that_workers_do_not_take_is_refused(here, arguments):
+    here.write(["hi"])
+    ended = here.command(*arguments, "--param", "previous_response_id=x")
+    assert (ended.code, "cannot set previous_response_id; they may set" in ended.err) == (2, True)

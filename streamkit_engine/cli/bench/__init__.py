@@ -12,8 +12,16 @@ import msgspec
 from rich.console import Console
 
 from ...errors import ConfigError
-from ..inputs import FORMATS, Rows, parse_params
-from ..options import Number, add_model_arguments, add_policy_arguments, make_client, positive
+from ..inputs import FORMATS, Rows
+from ..options import (
+    Number,
+    add_model_arguments,
+    add_param_argument,
+    add_policy_arguments,
+    make_client,
+    positive,
+    request_params,
+)
 from .chart import chart
 from .load import Level, Load, Prompt, run_level
 from .report import print_report
@@ -39,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--input", metavar="FILE", help="prompts to cycle through, as for `run`")
     add("--input-format", choices=FORMATS, help="default: by the file's name and content")
     add("--max-tokens", type=positive(int), default=256, metavar="N", help="default: 256")
-    add("--param", action="append", default=[], metavar="KEY=VALUE", help="goes into every request")
+    add_param_argument(add)
     add = parser.add_argument_group("output").add_argument
     add("--json", metavar="FILE", help="write the figures as JSON; - for standard output")
     add("--chart", metavar="FILE", help="write a chart as SVG")
@@ -79,7 +87,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _prompts(args: argparse.Namespace) -> Iterator[Prompt]:
-    params = {"max_tokens": args.max_tokens, **parse_params(args.param)}
+    params = request_params(args)
     if not args.input:
         return ((_PROMPT.format(tag=os.urandom(4).hex()), params) for _ in itertools.count())
     rows = Rows(args.input, format=args.input_format, params=params)

@@ -34,7 +34,7 @@ class Load(msgspec.Struct, frozen=True):
 
 
 class Level(msgspec.Struct, frozen=True):
-    """Times are in seconds, from when a request was first sent or, at a rate, was queued."""
+    """Times are in seconds, from when a request was first sent or, at a rate, was due."""
 
     load: Load
     done: int
@@ -107,13 +107,15 @@ async def run_level(llm: Client, load: Load, requests: int, prompts: Iterator[Pr
         tasks.start_soon(watch.watch_own_lag)
         async with queue:
             for index in range(requests):
-                if load.rate:
-                    await anyio.sleep(max(began + index / load.rate - perf_counter(), 0))
+                # Timed by the schedule: a late client must show in the figures, not thin out the load.
+                due = began + index / load.rate if load.rate else None
+                if due:
+                    await anyio.sleep(max(due - perf_counter(), 0))
                 if watch.stopped:
                     break
                 turns, params = next(prompts)
                 stream = await queue.submit(llm.source(turns, **params))
-                watch.due[stream] = perf_counter()
+                watch.due[stream] = due or perf_counter()
         tasks.cancel_scope.cancel()
     seconds = perf_counter() - began
     busy, lag = (thread_time() - cpu) / seconds, Percentiles.of(watch.lags or [0])

@@ -3,7 +3,7 @@
 import argparse
 
 from ..inputs import FORMATS
-from ..options import add_model_arguments, add_policy_arguments, positive
+from ..options import add_model_arguments, add_param_argument, add_policy_arguments, positive
 from ..tools import add_tools_argument
 
 
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--system", metavar="TEXT", help="the system prompt of rows that have none")
     add("--template", metavar="TEXT", help="build each prompt from the row's {columns}")
     add("--max-tokens", type=positive(int), metavar="N", help="the limit for each row that sets none")
-    add("--param", action="append", default=[], metavar="KEY=VALUE", help="such as temperature=0; repeatable")
+    add_param_argument(add)
     add("--limit", type=positive(int), metavar="N", help="only the first N rows")
 
     add_model_arguments(parser, required=False)

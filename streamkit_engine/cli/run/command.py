@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import gc
 import os
 import signal
 import tempfile
@@ -15,16 +14,14 @@ from ...errors import ConfigError
 from ...journal import SQLiteJournal
 from ...providers import Client
 from .. import PIPE_CLOSED
-from ..inputs import Rows, parse_params
-from ..options import make_client
+from ..inputs import Rows
+from ..options import FOR_WORKERS, log_if_verbose, make_client, refuse_client_options, request_params
 from .job import FAILED, Job
 from .local import LocalRunner
 from .output import OutputFile, OutputStream, default_journal, open_output
 from .plan import Plan
 from .runner import Runner
 from .view import say
-
-_OBJECTS_PER_COLLECTION = 20_000
 
 
 def is_url(store: str | None) -> bool:
@@ -34,22 +31,22 @@ def is_url(store: str | None) -> bool:
 def run(args: argparse.Namespace) -> int:
     if args.output == "-":
         args.output = None
-    if not (args.model or is_url(args.store)):
+    if is_url(args.store):
+        refuse_client_options(args, FOR_WORKERS)
+        log_if_verbose(args)
+    elif not args.model:
         raise ConfigError("--model is needed, such as --model openai:gpt-5, or --model sim:flaky to try it")
     rows = Rows(
         args.input,
         format=args.input_format,
         system=args.system,
         template=args.template,
-        params=({"max_tokens": args.max_tokens} if args.max_tokens else {}) | parse_params(args.param),
+        params=request_params(args),
         limit=args.limit,
     )
     llm = None if is_url(args.store) else make_client(args)
     try:
         with ExitStack() as stack:
-            # A tick's short-lived objects would otherwise set off several collections of their own.
-            stack.callback(gc.set_threshold, *gc.get_threshold())
-            gc.set_threshold(_OBJECTS_PER_COLLECTION)
             path = None if is_url(args.store) else args.store
             output = open_output(args.output, args.input, path, args.overwrite, stack)
             if not path and isinstance(output, OutputFile):

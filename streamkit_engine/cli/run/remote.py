@@ -26,10 +26,7 @@ _JOB_NOTE = "run/job"
 _LOOK = 0.5  # seconds between looks at the workers
 _SMALLEST_WINDOW = 256
 _UNCAPPED_WORKER = 5000
-_WORKERS_OPTIONS = (
-    *("model", "base_url", "http2", "max_attempts", "idle_timeout", "first_chunk_timeout"),
-    *("rpm", "tpm", "hedge", "fallback", "tools"),
-)
+_NO_WORKER = "No worker is running yet. The rows will wait for `streamkit worker`."
 _LOST = Entry("", [Error("Redis no longer holds this row", "StreamError")], Status.ERROR, 0, 0)
 
 
@@ -50,13 +47,25 @@ async def open_remote(
 ) -> AsyncIterator["RemoteRunner"]:
     if args.token_budget or args.stream_token_budget:
         raise ConfigError("token budgets cannot be kept on workers; limit the rows with --max-tokens N")
-    if ignored := [f"--{name.replace('_', '-')}" for name in _WORKERS_OPTIONS if getattr(args, name)]:
-        say(f"The workers' own settings apply, not this command's {', '.join(ignored)}.")
     results = RemoteResults(args.store)
     async with results.service:
+        if args.model:
+            await _require_model(results.service, args.model)
         setups = sorted({worker.setup for worker in await results.service.workers() if worker.setup})
         name = await _job_name(journal, setups) if journal else " ".join(setups)
         yield RemoteRunner(results, name, args.concurrency)
+
+
+async def _require_model(service: RedisService, model: str) -> None:
+    if not (workers := await service.workers()):
+        say(_NO_WORKER)
+    while not workers:
+        await anyio.sleep(_LOOK)
+        workers = await service.workers()
+    if others := {worker.model or "no named model" for worker in workers} - {model}:
+        raise ConfigError(
+            f"--model is {model}, but the workers run {', '.join(sorted(others))}; leave it out to use theirs"
+        )
 
 
 async def _job_name(journal: SQLiteJournal, setups: list[str]) -> str:
@@ -98,7 +107,7 @@ class RemoteRunner:
     @asynccontextmanager
     async def running(self, on_end: OnEnd) -> AsyncIterator[None]:
         if not await self._service.workers():
-            say("No worker is running yet. The rows will wait for `streamkit worker`.")
+            say(_NO_WORKER)
         async with task_group() as tasks:
             tasks.start_soon(self._collect, on_end)
             tasks.start_soon(self._look)
