@@ -44,8 +44,10 @@ def test_a_halted_worker_is_reported(here, redis_url, arguments):
     sim = here.serve(faults=[401])
     here.write(["hi"])
     start_worker(here, redis_url, 1)
-    ended = here.command(*arguments)
-    assert "A worker has halted" in ended.err and here.read()[0]["text"] == sim.answer("hi")
+    process = here.spawn(*arguments)
+    assert any("A worker has halted" in line for line in process.stderr)
+    start_worker(here, redis_url, 1)  # sooner than the first would try again
+    assert (process.wait(30), here.read()[0]["text"]) == (0, sim.answer("hi"))
 
 
 def test_workers_share_a_job_and_a_second_run_retries_only_what_failed(here, redis_url, arguments):
