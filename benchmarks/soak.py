@@ -22,7 +22,7 @@ from .server import Server
 
 STREAMS = 60
 SAMPLES = 200  # few, as they take up blocks themselves
-SECONDS_TO_SETTLE = 300  # until about then the queue's window of timings is filling, which is no failure
+WARM_UP_SECONDS = 420  # until about then, the queue's bounded windows of 4,096 timings are filling
 LOAD: dict[str, Any] = {
     "tls": True,
     "tokens": 70,
@@ -115,7 +115,7 @@ def _outcome(stream: Stream, texts: set[str], answer: str) -> str:
     )
 
 
-async def soak(restarting: Server, continuing: Server, seconds: float) -> bool:
+async def soak(restarting: Server, continuing: Server, warm_up: float, seconds: float) -> bool:
     await anyio.sleep(0)
     before, cpu, samples = Sample.take(), time.process_time(), []
     async with AsyncExitStack() as stack:
@@ -128,20 +128,22 @@ async def soak(restarting: Server, continuing: Server, seconds: float) -> bool:
             models.append((await stack.enter_async_context(llm), server))
         users = Users(models)
         queue = await stack.enter_async_context(StreamQueue(STREAMS - 10, on_flush=users.on_flush))
-        end = anyio.current_time() + seconds
+        end = anyio.current_time() + warm_up + seconds
         async with anyio.create_task_group() as tasks:
             for _ in range(STREAMS):
                 tasks.start_soon(users.ask_until, queue, end)
+            await anyio.sleep(warm_up)
             while anyio.current_time() < end:
                 samples.append(Sample.take())
                 await anyio.sleep(seconds / SAMPLES)
         retries = sum(queue.statistics().retries.values())
+    seconds += warm_up
     share = (time.process_time() - cpu) / seconds
     print(
         f"{users.outcomes.total():,} streams and {retries:,} retries in {seconds:g} s: {share:.0%} of a core"
     )
     print(", ".join(f"{count:,} {outcome}" for outcome, count in users.outcomes.most_common()), end="\n\n")
-    flat = report(before, samples, Sample.take(), settled=seconds > SECONDS_TO_SETTLE)
+    flat = report(before, samples, Sample.take(), settled=warm_up > 0)
     return flat and not any(outcome.startswith(("WRONG", "FAILED")) for outcome in users.outcomes)
 
 
@@ -157,10 +159,10 @@ def report(before: Sample, samples: list[Sample], after: Sample, *, settled: boo
         ),
     )
     verdicts = []
-    for name, early, late, allowed in zip(Sample._fields, fifths[1], fifths[4], ALLOWED_GROWTH, strict=True):
+    for name, early, late, allowed in zip(Sample._fields, fifths[0], fifths[4], ALLOWED_GROWTH, strict=True):
         verdicts.append(late - early <= allowed)
         verdict = "flat" if verdicts[-1] else "GROWING"
-        print(f"{name}: {verdict} ({round(late - early, 1):+,} from fifth 2 to 5; {allowed:,} allowed)")
+        print(f"{name}: {verdict} ({round(late - early, 1):+,} from fifth 1 to 5; {allowed:,} allowed)")
     released = (after.descriptors, after.tasks) == (before.descriptors, before.tasks)
     print("All descriptors and tasks were released." if released else "Descriptors or tasks were LEFT OVER.")
     return released and (all(verdicts) or not settled)
@@ -168,7 +170,7 @@ def report(before: Sample, samples: list[Sample], after: Sample, *, settled: boo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=15)
+    parser.add_argument("--minutes", type=float, default=15, help="after a warm-up of seven")
     parser.add_argument("--loop", choices=["asyncio", "uvloop", "trio"], default="asyncio")
     parser.add_argument("--quick", action="store_true", help="15 seconds: too short for memory to settle")
     args = parser.parse_args()
@@ -181,7 +183,8 @@ def main() -> None:
         with open(restarting.ca_file, "a") as authorities:
             authorities.write(Path(continuing.ca_file).read_text())
         trust(restarting)
-        if not run_on(args.loop, soak, restarting, continuing, 15 if args.quick else args.minutes * 60):
+        seconds = (0, 15) if args.quick else (WARM_UP_SECONDS, args.minutes * 60)
+        if not run_on(args.loop, soak, restarting, continuing, *seconds):
             raise SystemExit(1)
 
 
