@@ -115,6 +115,13 @@ class Case:
         """Ten times the tokens, so that connecting does not hide what a token costs."""
         return replace(self, pace=None, tokens=10 * self.tokens)
 
+    def alone(self) -> "Case":
+        return replace(self, streams=1)
+
+    def crowded(self) -> "Case | None":
+        """The SDKs open at most 1,000 connections."""
+        return None if self.through_sdk else replace(self, streams=10_000, tokens=75, pace=5)
+
 
 INTERFACES = {
     "on_flush, OpenAI Chat, asyncio": Case(),
@@ -134,9 +141,6 @@ INTERFACES = {
     "anthropic SDK objects, its cost included": Case(preset="anthropic", through_sdk=True, tokens=50),
 }
 SHAPES = {
-    "One stream": Case(streams=1),
-    "One stream, async for, trio": Case("async for", loop="trio", streams=1),
-    "Many streams": Case(streams=10_000, tokens=20, pace=5),
     "Short replies": Case(tokens=5),
     "Long prompts, 1 MB each": Case(prompt_bytes=1_000_000),
     "A long reply": Case(streams=1, tokens=500_000, pace=None),
@@ -151,21 +155,21 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true")
     args = parser.parse_args()
 
-    def chosen(cases: dict[str, Case]) -> list[tuple[str, Case]]:
-        return [
-            (name, shrunk(case) if args.quick else case) for name, case in cases.items() if args.only in name
-        ]
+    def sized(case: Case) -> Case:
+        return shrunk(case) if args.quick else case
 
-    print("All of the client's CPU counts, handshakes too. Paced: 100 streams at 100 tokens/s.\n")
+    def costs(case: Case) -> list[str]:
+        loads = case.alone(), case, case.unpaced(), case.crowded()
+        return [f"{sized(load).cpu_per_token():.1f} µs" if load else "" for load in loads]
+
+    print("All of the client's CPU counts, handshakes too.\n")
     table(
-        ["Interface", "Paced", "Unpaced"],
-        (
-            [name, *(f"{each.cpu_per_token():.1f} µs" for each in (case, case.unpaced()))]
-            for name, case in chosen(INTERFACES)
-        ),
+        ["Interface", "1 stream at 100 tokens/s", "100 such streams", "100 unpaced", "10,000 at 5 tokens/s"],
+        ([name, *costs(case)] for name, case in INTERFACES.items() if args.only in name),
     )
     table(
-        ["Load", "Streams", "Tokens", "Tokens/s", "CPU per token", "Per stream"], map(shape, chosen(SHAPES))
+        ["Load", "Streams", "Tokens", "Tokens/s", "CPU per token", "Per stream"],
+        (shape(name, sized(case)) for name, case in SHAPES.items() if args.only in name),
     )
 
 
@@ -173,12 +177,11 @@ def shrunk(case: Case) -> Case:
     return replace(
         case,
         streams=max(case.streams // 5, 1) if case.streams <= 100 else 500,
-        tokens=min(case.tokens, 50_000),
+        tokens=min(case.tokens, 50_000 if case.streams <= 100 else 10),
     )
 
 
-def shape(named: tuple[str, Case]) -> list[object]:
-    name, case = named
+def shape(name: str, case: Case) -> list[object]:
     cost = case.cpu_per_token()
     load = f"{case.streams:,}", f"{case.tokens:,}", case.pace or "unpaced"
     return [name, *load, f"{cost:.1f} µs", f"{cost * case.tokens / 1000:,.1f} ms"]
