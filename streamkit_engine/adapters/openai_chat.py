@@ -62,6 +62,11 @@ class _Delta(Wire):
     annotations: list[dict[str, Any]] | None = None
     executed_tools: list[_Executed] | None = None
 
+    def says_something(self) -> bool:
+        functions = [self.function_call, *(each.function or each.custom for each in self.tool_calls or ())]
+        texts = self.content, self.reasoning_content, self.reasoning, self.refusal
+        return any(texts) or any(each and (each.name or each.arguments or each.input) for each in functions)
+
 
 _NOTHING = _Delta()
 
@@ -120,6 +125,7 @@ class OpenAIDecoder(Decoder):
         "_reasoning",
         "_refusal",
         "_repeats",
+        "_text_length",
         "_usage_at",
         "_whole",
     )
@@ -129,7 +135,8 @@ class OpenAIDecoder(Decoder):
     def __init__(self, **limits: int) -> None:
         super().__init__(**limits)
         self._reason: str | None = None
-        self._repeats = False  # more came after a finish reason
+        self._repeats = False  # a finish reason came with the first text, or more came after one
+        self._text_length = 0
         self._whole = False  # a message came in place of deltas
         self._usage_at = -1  # `events` when a closing usage report came
         self._calls: dict[str, _Call] = {}
@@ -159,6 +166,7 @@ class OpenAIDecoder(Decoder):
                 self._think(delta, out)
             if content := delta.content or choice.text:
                 self.events += 1
+                self._text_length += len(content)
                 if type(content) is str:
                     out.append(Text(content))
                 else:
@@ -175,29 +183,40 @@ class OpenAIDecoder(Decoder):
             if choice.error:
                 event.error = choice.error
             if choice.finish_reason or self._reason:
-                self._read_reason(choice, delta)
+                self._read_reason(choice, delta, not before)
         if event.usage or event.error or event.x_groq or event.citations or event.message:
             self._read_envelope(event, before)
 
     def _read_message(self, choice: _Choice) -> _Delta:
-        """A whole message in place of a delta. After deltas it only repeats them."""
-        if choice.message is None or (self.events and not self._whole):
+        """A whole message in place of a delta. After deltas, only the parts that they lacked count."""
+        if (message := choice.message) is None:
             return _NOTHING
         if self._whole:
             raise ProtocolError("several events hold a whole `message` in place of a `delta`")
-        self._whole = True
-        self.complete = bool(self._body)  # in a stream, only a finish reason says that no more follows
+        if not self.events:
+            self._whole = message.says_something()
+            self.complete = bool(self._body)  # in a stream, only a finish reason says that no more follows
+            return message
+        if isinstance(message.content, str) and 0 < self._text_length < len(message.content.strip()):
+            raise ProtocolError("the closing `message` holds more text than the deltas did")
+        choice.message = _Delta(
+            content=None if self._text_length else message.content,
+            tool_calls=None if self._calls else message.tool_calls,
+        )
         return choice.message
 
-    def _read_reason(self, choice: _Choice, delta: _Delta) -> None:
+    def _read_reason(self, choice: _Choice, delta: _Delta, first: bool) -> None:
         """Some servers put a finish reason on every event. Then only a clean end shows which was the last."""
-        more = delta.content or choice.text or delta.tool_calls or delta.reasoning_content or delta.reasoning
-        if more and self._reason and self._reason not in _FAILURES:
+        if self._reason in _FAILURES:
+            return
+        if (self._reason or (first and not self._whole)) and (choice.text or delta.says_something()):
             self._reason, self._repeats, self.complete = None, True, False
-        if choice.finish_reason and choice.finish_reason != self._reason:
+        reason = choice.finish_reason
+        # Gateways close with a `stop` of their own, which must not hide a `length`.
+        if reason and reason != self._reason and not (self._reason and _REASONS.get(reason) == "stop"):
             self.events += 1
-            self._reason = choice.finish_reason
-            self.complete = not (self._repeats or self._reason in _FAILURES)
+            self._reason = reason
+            self.complete = not (self._repeats or reason in _FAILURES)
 
     def _read_envelope(self, event: _Event, before: int) -> None:
         groq = event.x_groq or _Groq()

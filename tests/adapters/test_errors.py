@@ -20,7 +20,7 @@ from tests.adapters.support import chat, fold, sse
 
 async def finished_then(error):
     async def source():
-        yield sse(chat("stop", content="a"))
+        yield sse(chat(content="a"), chat("stop"))
         raise error
 
     return fold([chunk async for chunk in from_openai(source())])

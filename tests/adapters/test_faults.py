@@ -347,3 +347,41 @@ def test_a_cut_in_what_follows_a_finish_reason(rest):
 def test_a_stream_of_whole_messages_is_not_taken_for_its_first(texts, cause):
     events = [{"choices": [{"message": {"content": text}}]} for text in texts]
     assert cause in run(OpenAIDecoder(), *events).error.message
+
+
+def whole_message(reason, **message):
+    return {"choices": [{"message": message, "finish_reason": reason}]}
+
+
+CALL = {"index": 0, "id": "c", "function": {"name": "f", "arguments": "{}"}}
+
+
+@pytest.mark.parametrize("reason", ["error", "abort", "length", "content_filter"])
+def test_a_closing_stop_does_not_hide_why_the_answer_ended(reason):
+    state = run(OpenAIDecoder(), chat(content="half"), chat(reason), chat("stop"), "[DONE]")
+    assert (state.done.finish_reason if state.done else state.error.code) == reason
+
+
+@pytest.mark.parametrize(
+    "before", [[chat(reasoning_content="hm")], [chat(content="a")], [whole_message(None, content="")]]
+)
+def test_a_closing_message_adds_what_the_deltas_lacked(before):
+    state = run(OpenAIDecoder(), *before, whole_message("tool_calls", content="a", tool_calls=[CALL]))
+    assert (state.text, [call.args for call in state.tool_calls], state.error) == ("a", [{}], None)
+
+
+def test_a_closing_message_that_is_longer_than_its_deltas():
+    assert (
+        "more text"
+        in run(OpenAIDecoder(), chat(content="a"), whole_message("stop", content="ab")).error.message
+    )
+
+
+def test_an_empty_fragment_after_the_finish_reason_changes_nothing():
+    empty = chat(tool_calls=[{"index": 0, "function": {"arguments": ""}}])
+    assert run(OpenAIDecoder(), chat(tool_calls=[CALL]), chat("tool_calls"), empty).done
+
+
+@pytest.mark.parametrize("delta", [{"refusal": "I can"}, {"function_call": {"name": "f", "arguments": "{"}}])
+def test_a_cut_in_a_refusal_or_call_that_follows_a_finish_reason(delta):
+    assert run(OpenAIDecoder(), chat(content="a"), chat("stop"), chat(**delta)).error.kind == "Truncated"

@@ -243,9 +243,10 @@ async def test_events_name_the_stream_and_hold_no_text(caplog, capsys):
     ]
 
 
-async def test_text_that_follows_a_finish_reason_gets_the_idle_limit_again():
+@pytest.mark.parametrize("first_pause", [0.7, 30])
+async def test_text_that_follows_a_finish_reason_gets_the_idle_limit_again(first_pause):
     async def body():
-        for text, pause in ("a", 0.7), ("b", 30), ("c", 0):
+        for text, pause in ("a", first_pause), ("b", 30), ("c", 0):
             yield sse(chat("stop", content=text))
             await anyio.sleep(pause)
 
