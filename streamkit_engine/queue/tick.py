@@ -10,6 +10,7 @@ from ..chunks import Chunk
 from ..tasks import TICK, Signal, next_tick
 
 _AFTER_READING = 0.002  # the transport reads on the same grid, and should go first
+_ROUNDING = 1e-6
 
 Key = TypeVar("Key")
 
@@ -83,13 +84,11 @@ class Tick(Generic[Key]):
                 self._hurried = False
                 await self._wake.wait()
                 continue
-            due = next_tick(anyio.current_time()) + _AFTER_READING
+            due = _on_grid(anyio.current_time())
             if not (self._hurried or self._rushed):
                 with anyio.move_on_at(due):
                     await self._wake.wait()
-            if due > (now := anyio.current_time()):
-                due = next_tick(now) + _AFTER_READING
-            await self._run_while_busy(due)
+            await self._run_while_busy(min(due, anyio.current_time()))
 
     async def _run_while_busy(self, due: float) -> None:
         while self._changes:
@@ -101,7 +100,16 @@ class Tick(Generic[Key]):
             del changes  # or finished streams would stay alive until the next delivery
             if self._rushed:
                 continue
-            due = max(due + TICK, next_tick(anyio.current_time() - TICK) + _AFTER_READING)
+            due = max(_tick_after(due), _on_grid(anyio.current_time() - TICK))
             with anyio.CancelScope() as self._nap:
                 await anyio.sleep_until(due)
                 self.lags.append(max(anyio.current_time() - due, 0))
+
+
+def _on_grid(moment: float) -> float:
+    return next_tick(moment) + _AFTER_READING
+
+
+def _tick_after(due: float) -> float:
+    """A hurried delivery is off the grid. Those that follow slip back onto it, a little at a time."""
+    return min(_on_grid(due + TICK - _AFTER_READING - _ROUNDING), due + TICK + _AFTER_READING)

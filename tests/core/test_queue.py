@@ -2,6 +2,7 @@ import asyncio
 import contextvars
 import gc
 import itertools
+import random
 import weakref
 
 import anyio
@@ -155,6 +156,25 @@ async def test_one_flush_a_tick_with_only_what_changed():
     assert all(sum(type(chunk) is Text for chunk in update.chunks) <= 1 for update in busy)
     assert len(updates) - len(busy) <= 3
     assert (updates[-1].status, updates[-1].chunks[-1]) == ("done", Done())
+
+
+async def test_irregular_text_waits_one_tick_at_most():
+    chance, sent, flushed = random.Random(1), [], []
+
+    async def source():
+        for _ in range(500):
+            await anyio.sleep(chance.expovariate(30))
+            sent.append(anyio.current_time())
+            yield Text("x")
+        await anyio.sleep(1)
+        yield Done()
+
+    def on_flush(updates):
+        flushed.extend(anyio.current_time() for _ in shown(updates[0].chunks))
+
+    await finished(source, on_flush=on_flush)
+    assert max(late - early for early, late in zip(sent, flushed, strict=True)) < 0.036
+    assert min(b - a for a, b in itertools.pairwise(sorted(set(flushed)))) > 0.032
 
 
 async def test_a_lone_first_token_does_not_wait_for_the_tick():
