@@ -70,7 +70,7 @@ class Transport(anyio.AsyncContextManagerMixin):
             finally:
                 self._open = False
                 for transfer in list(self._transfers.values()):
-                    transfer.finish(ConnectionLost("the client was closed", retryable=False))
+                    transfer.finish(_closed())
                     self._remove(transfer)
                 multi.close()
 
@@ -79,6 +79,8 @@ class Transport(anyio.AsyncContextManagerMixin):
         if not self._open:
             raise RuntimeError("the client is not open: run its streams inside `async with Client(...)`")
         async with self._connections:
+            if not self._open:
+                raise _closed()
             transfer = Transfer(request, self._options, self._touched, self._handshakes.leave, on_head)
             self._transfers[transfer.handle] = transfer
             self._handshakes.join(transfer)
@@ -209,6 +211,10 @@ class Transport(anyio.AsyncContextManagerMixin):
             await anyio.sleep(_POLL_WITHOUT_EPOLL if self._transfers else math.inf)
         else:
             await anyio.wait_readable(self._eager.descriptor)
+
+
+def _closed() -> ConnectionLost:
+    return ConnectionLost("the client was closed", retryable=False)
 
 
 def _connection_capacity() -> int:

@@ -246,3 +246,13 @@ async def test_requests_on_pooled_connections_pass_their_turn_on_at_once(monkeyp
                 async with StreamQueue() as queue:
                     streams = [queue.enqueue(llm.source("hi")) for _ in range(4)]
                 assert [stream.result().text for stream in streams] == ["a"] * 4
+
+
+async def test_a_request_that_waits_for_a_descriptor_ends_with_its_client(monkeypatch):
+    monkeypatch.setattr("streamkit_engine.providers.transport._connection_capacity", lambda: 1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        async with StreamQueue() as queue, Client("openai:m", base_url=url) as llm:
+            streams = [queue.enqueue(llm.source("hi")) for _ in range(2)]
+            await anyio.wait_all_tasks_blocked()
+    assert [str(stream.error) for stream in streams] == ["the client was closed"] * 2
