@@ -133,10 +133,10 @@ async def test_a_thousand_flaky_streams_end_right_and_leave_nothing():
     from benchmarks.server import Server
 
     def held():
-        return len(os.listdir("/proc/self/fd")), threading.active_count(), len(anyio.get_running_tasks())
+        return len(os.listdir("/proc/self/fd")), len(anyio.get_running_tasks())
 
     with Server(tokens=30, tokens_per_second=100, fault_rate=0.3, max_faults_in_a_row=4) as server:
-        before, seen = held(), {}
+        before, threads, seen = held(), set(threading.enumerate()), {}
 
         def on_flush(updates):
             for update in updates:
@@ -145,6 +145,7 @@ async def test_a_thousand_flaky_streams_end_right_and_leave_nothing():
         async with client(server, "llamacpp") as llm, StreamQueue(None, on_flush=on_flush) as queue:
             streams = [queue.enqueue(llm.source(f"prompt {n}"), id=f"prompt {n}") for n in range(1000)]
         assert held() == before
+        assert set(threading.enumerate()) <= threads  # those of earlier tests may end meanwhile
     for stream in streams:
         assert stream.result().text == shown(seen[stream.id]) == server.answer(stream.id)
     assert sum(queue.statistics().retries.values()) > 250
