@@ -136,6 +136,7 @@ async def test_a_thousand_flaky_streams_end_right_and_leave_nothing():
         return len(os.listdir("/proc/self/fd")), len(anyio.get_running_tasks())
 
     with Server(tokens=30, tokens_per_second=100, fault_rate=0.3, max_faults_in_a_row=4) as server:
+        await anyio.sleep(0.01)  # on trio, the test runner starts a thread at its first wait
         before, threads, seen = held(), set(threading.enumerate()), {}
 
         def on_flush(updates):
