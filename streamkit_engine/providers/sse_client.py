@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
+from hashlib import sha256
 from typing import Any, Self
 from urllib.parse import urlsplit
 
@@ -57,7 +58,9 @@ class SSEClient(anyio.AsyncContextManagerMixin):
         ).geturl()
         exchange.check_url(url, "the path")
         request = Request(url, self._headers, None if json is None else encode(json))
-        return _SSESource(self, request, {"path": path, "json": json}, partial(SSEDecoder, **reading))
+        # A journal stores this, and a query may hold a key.
+        asked = {"path": f"{under}?{sha256(query.encode()).hexdigest()}" if query else under, "json": json}
+        return _SSESource(self, request, asked, partial(SSEDecoder, **reading))
 
 
 class _SSESource(Resumable):

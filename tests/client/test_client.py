@@ -11,6 +11,7 @@ import pytest
 
 from streamkit_engine import Client, ConfigError, Message, Rewind, SSEClient, StreamQueue
 from streamkit_engine.errors import AuthFailed, ConnectFailed, ProviderError
+from streamkit_engine.journal import SQLiteJournal
 from streamkit_engine.provider_errors import provider_error
 from streamkit_engine.providers import poller, transport
 from streamkit_engine.providers.poller import PortablePoller
@@ -124,6 +125,16 @@ async def test_a_quoted_key_from_the_query_of_a_path_is_redacted(simulator):
     async with SSEClient(simulator(api_key="right").url) as gateway:
         stream = await finished(gateway.source(f"/sse?key={KEY}", json={"prompt": "hi"}))
     assert "provided: [redacted]" in str(stream.error)
+
+
+async def test_a_journal_tells_queries_apart_without_storing_their_key(simulator, tmp_path):
+    sim = simulator(api_key=KEY)
+    for page in 1, 1, 2:
+        async with SSEClient(sim.url) as gateway, SQLiteJournal(tmp_path / "journal") as journal:
+            source = gateway.source(f"/sse?key={KEY}&page={page}", json={"prompt": "hi"})
+            assert (await finished(source, id="a", journal=journal)).result().text == sim.answer("hi")
+            assert KEY not in repr((await journal.get("a")).request)
+    assert len(sim.requests) == 2
 
 
 async def test_redirects_stay_within_the_origin(simulator):
