@@ -1,6 +1,7 @@
 """Fifteen minutes of faults, aborts and restarts in one queue: memory, descriptors and tasks stay flat."""
 
 import argparse
+import gc
 import itertools
 import random
 import statistics
@@ -44,15 +45,14 @@ class Sample(NamedTuple):
 
     @classmethod
     def take(cls) -> "Sample":
+        gc.collect()  # cycles awaiting collection swing the count of blocks by more than a leak would
         process = psutil.Process()
         memory, tasks = process.memory_info().rss / 1e6, len(anyio.get_running_tasks())
         return cls(memory, sys.getallocatedblocks(), process.num_fds(), tasks)
 
     @classmethod
     def typical(cls, samples: list["Sample"]) -> "Sample":
-        """Medians, but the fewest blocks: the rest is garbage that the collector has yet to reach."""
-        medians = cls(*map(statistics.median_low, zip(*samples, strict=True)))
-        return medians._replace(python_blocks=min(sample.python_blocks for sample in samples))
+        return cls(*map(statistics.median_low, zip(*samples, strict=True)))
 
 
 # A leak of one object a stream would exceed the second. The last two swing with the faults of the moment.
@@ -152,7 +152,7 @@ def report(before: Sample, samples: list[Sample], after: Sample, *, settled: boo
     fifths = [Sample.typical(samples[at : at + size]) for at in range(0, 5 * size, size)]
     rows = {"Before": before, **{f"Fifth {n}": each for n, each in enumerate(fifths, 1)}, "After": after}
     table(
-        ["When", "RSS", "Fewest Python blocks", "Descriptors", "Tasks"],
+        ["When", "RSS", "Python blocks", "Descriptors", "Tasks"],
         (
             [name, f"{each.megabytes:.1f} MB", f"{each.python_blocks:,}", *each[2:]]
             for name, each in rows.items()
