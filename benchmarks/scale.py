@@ -201,7 +201,7 @@ def main() -> None:
     parser.add_argument("--loop", choices=["asyncio", "uvloop", "trio"], default="asyncio")
     parser.add_argument("--quick", action="store_true")
     args = parser.parse_args()
-    streams, seconds = args.streams or (300 if args.quick else 10_000), 2 if args.quick else 8
+    streams, seconds = args.streams or (300 if args.quick else 10_000), 2 if args.quick else 30
     rows = []
     if "flowing" in args.parts:
         rows += [flowing(streams, 5, seconds, args.loop), flowing(streams // 2, 10, seconds, args.loop)]
