@@ -67,20 +67,21 @@ class Held:
     core_share: float
     kilobytes: float
     texts: dict[str, str]
-    flushes: dict[str, list[tuple[int, float]]]
-    """For each timed stream: how many characters it had by when."""
+    flushes: dict[str, tuple[list[int], list[float]]]
+    """For each timed stream: how many characters it had, and by when. Pairs would set off collections."""
 
 
 async def _hold(url: str, streams: int, settle: float, seconds: float) -> Held:
     prompts = [f"{'other' if number % TIMED_SHARE else 'timed'} {number}" for number in range(streams)]
-    flushes = {prompt: [(0, 0.0)] for prompt in prompts[::TIMED_SHARE]}
+    flushes = {prompt: ([0], [0.0]) for prompt in prompts[::TIMED_SHARE]}
 
     def on_flush(updates: list[Update]) -> None:
         now = time.monotonic()
         for update in updates:
             if seen := flushes.get(update.id):
                 gained = sum(len(chunk.delta) for chunk in update.chunks if type(chunk) is Text)
-                seen.append((seen[-1][0] + gained, now))
+                seen[0].append(seen[0][-1] + gained)
+                seen[1].append(now)
 
     async with (
         Client("openai:m", base_url=url, api_key="k") as llm,
@@ -131,14 +132,14 @@ def flowing(streams: int, pace: int, seconds: float, loop: str) -> list[str]:
         held = hold(server, streams, seconds, loop)
         records = {record.prompt: record for record in server.requests}
     lags, delays = [], []
-    for prompt, flushes in held.flushes.items():
+    for prompt, (characters, times) in held.flushes.items():
         record = records[prompt]
         lengths = itertools.accumulate(map(len, answers.answer(Options(**options), prompt)))
         for number, (written, length) in enumerate(zip(record.body["write_times"], lengths, strict=False)):
             if held.began <= written < held.ended:
-                flush = bisect.bisect_left(flushes, (length, 0))
+                flush = bisect.bisect_left(characters, length)
                 # A token that never came counts with the two seconds that it was waited for.
-                lags.append((flushes[flush][1] if flush < len(flushes) else held.ended + 2) - written)
+                lags.append((times[flush] if flush < len(times) else held.ended + 2) - written)
                 delays.append(written - (record.time + number / pace))
     rate = len(lags) / len(held.flushes) / (held.ended - held.began)
     return [f"{streams:,} at {pace}", f"{rate:.1f}", _p50_p99(lags), _p50_p99(delays), *_costs(held)]
