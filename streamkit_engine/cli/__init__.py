@@ -1,14 +1,13 @@
 """The `streamkit` command. Each subcommand is a module with `add_arguments(parser)` and `main(args)`."""
 
 import argparse
-import gc
 import io
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib import import_module
 
+from ..collector import fewer_collections
 from ..errors import StreamkitError
 
 _COMMANDS = {
@@ -24,18 +23,6 @@ _COMMANDS = {
 BAD_USAGE = 2
 INTERRUPTED = 130
 PIPE_CLOSED = 141  # as a shell reports a command that SIGPIPE ended
-_OBJECTS_PER_COLLECTION = 20_000
-
-
-@contextmanager
-def _fewer_collections() -> Iterator[None]:
-    """A tick's short-lived objects would set off collections, and a full one pauses every stream."""
-    before = gc.get_threshold()
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -62,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not args.command:
             parser.print_help(sys.stderr)
             return BAD_USAGE
-        with _fewer_collections():
+        with fewer_collections():
             return int(module.main(args))
     except StreamkitError as error:
         from ..terminal import inert

@@ -6,6 +6,7 @@ when its task has cleaned up.
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from logging import DEBUG, WARNING
 from typing import Any
@@ -15,6 +16,7 @@ from anyio.lowlevel import cancel_shielded_checkpoint
 
 from ..attempts import CallbackFailed
 from ..chunks import Chunk, Done, Error, Rewind
+from ..collector import fewer_collections
 from ..errors import SourceError, TakenOver
 from ..log import log
 from ..policies.failures import cause_of
@@ -28,6 +30,8 @@ from .run import Run
 from .slots import Slots
 from .statistics import Tally
 from .stream import Listener, Stream, Timings
+
+_CROWD = 250  # streams; from about here, one tick's objects set off a collection
 
 
 class Scheduler:
@@ -48,6 +52,7 @@ class Scheduler:
         self._tasks = tasks
         self._runs: set[Run] = set()
         self._starting: deque[Run] = deque()
+        self._crowded: ExitStack | None = None
 
     @property
     def idle(self) -> bool:
@@ -79,6 +84,9 @@ class Scheduler:
         stream._run = run = Run(self, stream)
         self._runs.add(run)
         self._starting.append(run)
+        if len(self._runs) > _CROWD and not self._crowded:
+            self._crowded = ExitStack()
+            self._crowded.enter_context(fewer_collections())
         # The task is spawned by whichever stream freed the slot, but belongs to whoever enqueued it.
         stream._context.copy().run(self._tasks.start_soon, self._execute, stream, run)
 
@@ -241,6 +249,8 @@ class Scheduler:
     def close(self) -> None:
         """Stop every stream. No outer cancellation reaches them."""
         self.open = False
+        if self._crowded:
+            self._crowded.close()
         for stream in list(self.unfinished.values()):
             self.hand_over(stream)
         for run in self._runs:
