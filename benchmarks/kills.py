@@ -20,7 +20,7 @@ import anyio
 from streamkit_engine import Status, StreamState
 from streamkit_engine.errors import JournalError
 from streamkit_engine.journal import SQLiteJournal
-from streamkit_engine.tasks import TICK
+from streamkit_engine.runtime.tasks import TICK
 
 from .server import Server
 

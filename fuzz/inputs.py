@@ -11,8 +11,8 @@ from pathlib import Path
 import atheris
 import msgspec
 
-with atheris.instrument_imports(include=["streamkit_engine.cli.inputs"]):
-    from streamkit_engine.cli.inputs import Rows, parse_params
+with atheris.instrument_imports(include=["streamkit_engine.batch.inputs"]):
+    from streamkit_engine.batch.inputs import Rows, parse_params
     from streamkit_engine.errors import ConfigError
 
 NAMES = ["in.jsonl", "in.json", "in.csv", "in.txt"]

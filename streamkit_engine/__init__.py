@@ -1,13 +1,12 @@
 """Run thousands of LLM streams at once over flaky connections, and finish every one correctly."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .errors import ConfigError, StreamError, StreamkitError
+from .runtime.lazy import lazy_names
 
 if TYPE_CHECKING:
     from .agents import Agent, Chat, ToolContext, ToolRunner, tool
-    from .attempts import resumable
     from .chunks import (
         Approval,
         Chunk,
@@ -29,31 +28,27 @@ if TYPE_CHECKING:
     from .policies import Limits, Retry, Timeouts
     from .providers import Client, SSEClient
     from .queue import Budget, Result, Stream, StreamQueue, Update, open_stream
-    from .routes import Attempt
-    from .source import Source
-    from .state import StreamState
-    from .status import Status
+    from .resume.attempt import Attempt
+    from .resume.resumable import resumable
+    from .resume.source import Source
+    from .state import Status, StreamState
 else:
-    # Lazy, so that the command and the pytest plugin start quickly. Lower layers are searched first.
-    _HOMES = (
-        "chunks",
-        "messages",
-        "status",
-        "state",
-        "policies",
-        "source",
-        "routes",
-        "attempts",
-        "queue",
-        "providers",
-        "agents",
+    __getattr__ = lazy_names(
+        __name__,
+        {
+            "agents": "Agent Chat ToolContext ToolRunner tool",
+            "chunks": "Approval Chunk Citation Diff Done Error Reasoning Rewind Text Usage "
+            "ToolCallDelta ToolCallReady ToolCallStart ToolProgress ToolResult",
+            "messages": "Message ToolCall ToolStatus",
+            "policies": "Limits Retry Timeouts",
+            "providers": "Client SSEClient",
+            "queue": "Budget Result Stream StreamQueue Update open_stream",
+            "resume.attempt": "Attempt",
+            "resume.resumable": "resumable",
+            "resume.source": "Source",
+            "state": "Status StreamState",
+        },
     )
-
-    def __getattr__(name):
-        for home in _HOMES if name in __all__ else ():
-            if value := vars(import_module(f".{home}", __name__)).get(name):
-                return globals().setdefault(name, value)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__():
         return [*globals(), *__all__]

@@ -1,8 +1,12 @@
 """The one reducer: chunks in; text, reasoning, tool calls and usage out."""
 
+import re
 from collections.abc import Iterable
+from enum import StrEnum
 from itertools import takewhile
 from typing import Any
+
+import msgspec
 
 from .chunks import (
     NO_USAGE,
@@ -26,12 +30,49 @@ from .messages import Message, ToolCall, ToolStatus
 
 _FOLD_AT = 40  # a short string costs some 50 bytes, so deltas are folded into blocks
 _KEPT_APART = 8
-CHARS_PER_TOKEN = 4
+_CHARS_PER_TOKEN = 4
+# An inline image is billed by its area, at a small fraction of its base64 length.
+_INLINE_DATA = re.compile(r"data:[^ ]{,100};base64,|[\w+/-]{200}", re.ASCII)
+_IMAGE_CHARACTERS = 4000
+
+
+class Status(StrEnum):
+    """Where a stream stands. It compares equal to its lower-case name."""
+
+    PENDING = "pending"
+    """No request has been sent yet."""
+    STREAMING = "streaming"
+    RETRYING = "retrying"
+    """An attempt has failed, and the next has not begun."""
+    DONE = "done"
+    ERROR = "error"
+    ABORTED = "aborted"
+
+    @property
+    def finished(self) -> bool:
+        """The stream is done, has failed or was aborted."""
+        return self in ("done", "error", "aborted")
 
 
 def estimate_tokens(deltas: int, characters: int) -> int:
-    """Most endpoints send a token a delta. Deltas too long for that are measured by length."""
-    return deltas if characters <= deltas * 2 * CHARS_PER_TOKEN else characters // CHARS_PER_TOKEN
+    """The tokens in some output. Most endpoints send one a delta; longer deltas are measured by length."""
+    return deltas if characters <= deltas * 2 * _CHARS_PER_TOKEN else characters // _CHARS_PER_TOKEN
+
+
+def prompt_tokens(prompt: Any) -> int:
+    """An estimate of the tokens in a prompt: text, messages, or the JSON data of a request."""
+    return estimate_tokens(0, _characters_in(prompt))
+
+
+def _characters_in(value: Any) -> int:
+    if isinstance(value, str):
+        is_image = len(value) > _IMAGE_CHARACTERS and _INLINE_DATA.match(value)
+        return _IMAGE_CHARACTERS if is_image else len(value)
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.astuple(value)
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_characters_in, value.values() if isinstance(value, dict) else value))
+    return 0
 
 
 class _Deltas:
@@ -219,6 +260,12 @@ class StreamState:
         """An estimate of the tokens in the text, trailing whitespace aside."""
         blank = sum(1 for _ in takewhile(str.isspace, reversed(self._text.recent)))
         return estimate_tokens(self._text.count - blank, len(self._text))
+
+    @property
+    def generated_tokens(self) -> int:
+        """The output so far: as reported or, while the provider has not said, by estimate."""
+        estimate = self.text_tokens + estimate_tokens(self._reasoning.count, len(self._reasoning))
+        return max(self.usage.output_tokens, estimate)
 
     def mark(self) -> Rewind:
         """The rewind that would bring a consumer back to this moment."""

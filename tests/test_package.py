@@ -12,5 +12,6 @@ def test_each_lazy_name_is_what_type_checkers_are_told():
         alias.name: getattr(importlib.import_module(f"streamkit_engine.{node.module}"), alias.name)
         for node in imports
         for alias in node.names
+        if alias.name != "lazy_names"
     }
     assert {name: getattr(streamkit_engine, name) for name in streamkit_engine.__all__} == declared

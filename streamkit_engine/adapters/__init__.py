@@ -4,17 +4,20 @@ Every `from_*` function takes a sync or async iterable (or an awaitable of one) 
 bytes or text, or an HTTP response, and closes it. `limits` are `max_event_bytes` and `max_reply_bytes`.
 """
 
-from .ai_sdk import AISDKDecoder
-from .anthropic import AnthropicDecoder
 from .calls import tool_result
-from .decoded import Decoded
 from .decoder import Decoder
-from .gemini import GeminiDecoder
-from .openai_chat import OpenAIDecoder
-from .openai_responses import OpenAIResponsesDecoder
-from .parsers import parse_ai_sdk_message, parse_anthropic_message, parse_openai_message
-from .sse import EventMap, SSEDecoder, SSEEvent, parse_sse
-from .writers import to_anthropic, to_gemini, to_openai, to_openai_responses
+from .formats.ai_sdk.decoder import AISDKDecoder
+from .formats.ai_sdk.messages import parse_ai_sdk_message
+from .formats.anthropic.decoder import AnthropicDecoder
+from .formats.anthropic.messages import parse_anthropic_message, to_anthropic
+from .formats.gemini.decoder import GeminiDecoder
+from .formats.gemini.messages import to_gemini
+from .formats.generic.decoder import EventMap, SSEDecoder, SSEEvent, parse_sse
+from .formats.openai_chat.decoder import OpenAIDecoder
+from .formats.openai_chat.messages import parse_openai_message, to_openai
+from .formats.openai_responses.decoder import OpenAIResponsesDecoder
+from .formats.openai_responses.messages import to_openai_responses
+from .reply import Decoded
 
 __all__ = [
     "AISDKDecoder",

@@ -5,7 +5,8 @@ from typing import Any
 
 from ..chunks import Chunk, Rewind, ToolCallDelta, ToolCallReady, ToolCallStart, ToolProgress, ToolResult
 from ..messages import ToolCall
-from .values import dumps, loads, pack, unpack
+from ..runtime.json import dumps, loads
+from .values import pack, unpack
 
 
 def new_call_id() -> str:

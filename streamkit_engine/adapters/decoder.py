@@ -12,9 +12,10 @@ import msgspec
 
 from ..chunks import Chunk, Citation, Done, Error, Native, Usage
 from ..errors import ConfigError, ProtocolError, StreamError, TooLarge, Truncated
-from ..provider_errors import provider_error, quote
+from ..runtime.json import loads, wire_form
+from .failures import provider_error, quote
 from .framing import MAX_EVENT_BYTES, STRAY, Frame, SSEParser, event_too_large
-from .values import Mender, loads, plain
+from .values import Mender
 
 MAX_REPLY_BYTES = 256 * 2**20
 _HEAD_BYTES = 512
@@ -110,7 +111,7 @@ class Decoder:
         mender = self._mender = self._mender or Mender()
         try:
             if (event := self._unwrap(event)) is not None:
-                self._value(plain(event), out)
+                self._value(wire_form(event), out)
         except Exception as error:
             self._fail(error, out)
         return self._mend(mender, out)

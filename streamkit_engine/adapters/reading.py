@@ -10,8 +10,8 @@ import anyio
 import anyio.to_thread
 
 from ..errors import ProviderError, SourceError
-from ..provider_errors import provider_error
 from .closing import close_source
+from .failures import provider_error
 
 _ERROR_BODY_BYTES = 2**16
 _READ_BYTES = 2**16

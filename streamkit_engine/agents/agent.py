@@ -5,16 +5,19 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
+import msgspec
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from ..chunks import Done, ToolResult
 from ..errors import ConfigError, InvalidOutput, JournalError, SourceError
 from ..messages import Message
-from ..source import Sink, Source
+from ..resume.memo import Key
+from ..resume.source import Sink, Source
+from ..runtime.json import snapshot
+from ..runtime.tasks import task_group
 from ..state import StreamState
-from ..tasks import task_group
-from . import ledger
+from . import outcomes
 from .execution import Executor, Toolbox
 from .history import is_empty
 from .output import Output
@@ -25,6 +28,14 @@ _VERSION = 1  # of the memo
 _CUT_SHORT = ("length", "refusal", "content_filter")
 
 Prompt = str | Sequence[Message | dict[str, Any]]
+
+
+class _Header(msgspec.Struct, frozen=True):
+    version: int
+    run: str = ""
+
+
+_HEADER = Key("agent", _Header)
 
 
 class Model(Protocol):
@@ -73,7 +84,7 @@ class Agent:
             if not isinstance(declared := params.get("tools") or (), list | tuple):
                 raise ConfigError(f"`tools` must be a list of declarations, not {type(declared).__name__}")
             params["tools"] = [*(each.schema for each in self.tools.values()), *declared]
-        return _AgentSource(self, prompt, params)
+        return _AgentSource(self, snapshot(prompt), snapshot(params))
 
 
 class _AgentSource(Source):
@@ -107,14 +118,15 @@ class _Run:
     """Steps and calls are looked up in the memo first, so carrying a run on needs no other path."""
 
     def __init__(self, source: _AgentSource, sink: Sink, threads: TaskGroup) -> None:
-        if "agent" not in sink.memo:
-            sink.remember("agent", {"version": _VERSION, "run": os.urandom(16).hex()})
-        if sink.memo["agent"]["version"] != _VERSION:
+        header = _HEADER.get(sink.memo)
+        if header is None:
+            sink.remember(_HEADER, header := _Header(_VERSION, os.urandom(16).hex()))
+        if header.version != _VERSION:
             raise JournalError(f"stream {sink.id!r} was begun by another version of streamkit")
         self._source = source
         self._agent = source.agent
         self._sink = sink
-        self._executor = Executor(source.agent._toolbox, threads, sink.memo["agent"]["run"])
+        self._executor = Executor(source.agent._toolbox, threads, header.run)
         self._history = list(source.prompt)
         self._corrections = 0
 
@@ -173,5 +185,7 @@ class _Run:
     def _decline_calls(self, step: Step) -> None:
         """No model will see their results. A call that was cut keeps its `raw_args`, and no result."""
         calls = zip(step.message.tool_calls, step.ids, strict=True)
-        if declined := [ToolResult(id, error=ledger.NOT_RUN) for call, id in calls if call.args is not None]:
+        if declined := [
+            ToolResult(id, error=outcomes.NOT_RUN) for call, id in calls if call.args is not None
+        ]:
             self._sink.push([*declined])

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..queue.approval import approval_key
-from ..source import Sink
-from ..tasks import task_group
+from ..resume.source import Sink
+from ..runtime.tasks import task_group
 
 
 async def any_decision(sink: Sink, ids: Iterable[str]) -> None:

@@ -4,18 +4,18 @@ import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Any, Literal, Self
 
 import anyio
 import msgspec
 
-from ..adapters.values import encodable
 from ..chunks import Done
 from ..errors import ConfigError
 from ..messages import Message
 from ..queue import Stream, StreamQueue, Update
-from ..source import Sink, Source
+from ..resume.source import Sink, Source
+from ..runtime.files import replacing
+from ..runtime.json import encodable, snapshot
 from ..state import StreamState
 from .agent import Agent, Model
 from .history import sendable
@@ -58,7 +58,7 @@ class Chat(anyio.AsyncContextManagerMixin):
         self, llm: Model, *, on_flush: Callable[[list[Update]], object] | None = None, **params: Any
     ) -> None:
         self._agent = llm if isinstance(llm, Agent) else Agent(llm)
-        self._params = params
+        self._params = snapshot(params)
         self._queue = StreamQueue(None, on_flush=on_flush)
         self._turns: list[tuple[_Turn, _Reply | None]] = []
         self.stream: Stream | None = None
@@ -111,17 +111,8 @@ class Chat(anyio.AsyncContextManagerMixin):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the history as JSON. The file is replaced whole or not at all, and is private."""
-        target = Path(path).resolve()
-        content = msgspec.json.format(msgspec.json.encode(_File(1, self._snapshot())))
-        with NamedTemporaryFile(dir=target.parent, prefix=f".{target.name}.", delete=False) as file:
-            try:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-                file.close()
-                os.replace(file.name, target)
-            finally:
-                Path(file.name).unlink(missing_ok=True)
+        with replacing(Path(path), private=True) as file:
+            file.write(msgspec.json.format(msgspec.json.encode(_File(1, self._snapshot()))))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replace the history with a saved one."""

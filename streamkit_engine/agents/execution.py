@@ -14,17 +14,16 @@ from anyio.abc import TaskGroup
 from anyio.lowlevel import EventLoopToken, current_token
 from msgspec.structs import replace
 
-from ..adapters.values import dumps
 from ..chunks import Approval, Chunk, ToolProgress, ToolResult
 from ..errors import ConfigError
-from ..log import log
 from ..messages import ToolCall, ToolStatus
 from ..queue.approval import approval_key
-from ..source import Sink
-from ..tasks import loop_clock, peel, task_group
-from . import ledger
+from ..resume.source import Sink
+from ..runtime.json import dumps, json_safe
+from ..runtime.log import log
+from ..runtime.tasks import loop_clock, peel, task_group
+from . import outcomes
 from .approval import any_decision, denial
-from .schemas import json_safe
 from .tools import Tool, ToolContext
 
 
@@ -53,40 +52,42 @@ class Executor:
     async def run(self, sink: Sink, calls: Sequence[ToolCall], ids: Sequence[str]) -> None:
         """Give each call a result, in the memo and as a chunk under its id among `ids`."""
         shown = {call.id: call for call in sink.state.tool_calls}
-        jobs = [
-            _Job(sink, call, id, self._run_id)
+        invocations = [
+            _Invocation(sink, call, id, self._run_id)
             for call, id in zip(calls, ids, strict=True)
             if shown[id].status is not ToolStatus.SUCCESS and shown[id].error is None
         ]
-        waiting = [job for job in jobs if job.prepare(self._toolbox.tools)]
+        waiting = [invocation for invocation in invocations if invocation.prepare(self._toolbox.tools)]
         # In rounds, so that the stream holds its slot exactly while some tool runs.
         while waiting:
-            ready = [job for job in waiting if not job.awaits_decision]
-            waiting = [job for job in waiting if job.awaits_decision]
+            ready = [invocation for invocation in waiting if not invocation.awaits_decision]
+            waiting = [invocation for invocation in waiting if invocation.awaits_decision]
             if not ready:
-                await any_decision(sink, [job.approval_id for job in waiting])
+                await any_decision(sink, [invocation.approval_id for invocation in waiting])
             elif len(ready) == 1:
                 await self._execute(ready[0])
             else:
                 async with task_group() as group:
-                    for job in ready:
-                        group.start_soon(self._execute, job)
+                    for invocation in ready:
+                        group.start_soon(self._execute, invocation)
 
-    async def _execute(self, job: "_Job") -> None:
-        if job.allowed():
+    async def _execute(self, invocation: "_Invocation") -> None:
+        if invocation.allowed():
             async with self._cap:
-                await job.run(job.tool.timeout or self._toolbox.timeout or math.inf, self._threads)
-        await job.sink.persist()
+                await invocation.run(
+                    invocation.tool.timeout or self._toolbox.timeout or math.inf, self._threads
+                )
+        await invocation.sink.persist()
 
 
-class _Job:
+class _Invocation:
     tool: Tool[..., Any]
 
     def __init__(self, sink: Sink, call: ToolCall, id: str, run_id: str) -> None:
         self.sink = sink
         self._call = call
         self._id = id
-        self._key = ledger.key_of(call)
+        self._key = outcomes.key_of(call)
         self._run_id = run_id
         self._needs_approval = False
         self._settled = False
@@ -99,19 +100,19 @@ class _Job:
     @property
     def approval_id(self) -> str:
         """It covers the name and the arguments, so a yes can never pass to another call or run."""
-        return ledger.digest("approval", self._run_id, self._key)
+        return outcomes.digest("approval", self._run_id, self._key.name)
 
     @property
     def awaits_decision(self) -> bool:
-        return self._needs_approval and approval_key(self.approval_id) not in self.sink.memo
+        return self._needs_approval and approval_key(self.approval_id).name not in self.sink.memo
 
     def prepare(self, tools: Mapping[str, Tool[..., Any]]) -> bool:
         """Settle the call if it is not to be run. Otherwise ask for any approval, and return True."""
         sink, call = self.sink, self._call
-        if stored := ledger.stored_result(sink.memo, self._key):
+        if stored := outcomes.stored_result(sink.memo, self._key):
             sink.push([replace(stored, id=self._id)])
             return False
-        interrupted = self._key in sink.memo
+        interrupted = self._key.name in sink.memo
         if interrupted and not (call.name in tools and tools[call.name].idempotent):
             self._give_up("the run was interrupted while the tool was running")
         elif call.name not in tools:
@@ -134,15 +135,17 @@ class _Job:
         return not self._settled
 
     def allowed(self) -> bool:
-        if self._needs_approval and (why := denial(self.sink.memo[approval_key(self.approval_id)])):
+        if self._needs_approval and (why := denial(approval_key(self.approval_id).get(self.sink.memo))):
             self._settle(error=why)
         return not self._settled
 
     async def run(self, timeout: float, threads: TaskGroup) -> None:
-        self.sink.remember(self._key, ledger.STARTED)
+        self.sink.remember(self._key, outcomes.STARTED)
         self.sink.push([ToolProgress(self._id)])
         await self.sink.persist()
-        context = ToolContext(self._id, ledger.digest("idempotency", self._run_id, self._key), self._send)
+        context = ToolContext(
+            self._id, outcomes.digest("idempotency", self._run_id, self._key.name), self._send
+        )
         function = self.tool.bind(self._arguments, context)
         self._started_at = self._clock()
         try:
@@ -217,7 +220,7 @@ class _Job:
 
     def _give_up(self, cause: str) -> None:
         log(WARNING, "tool.outcome_unknown", stream=self.sink.id, call=self._id)
-        self._settle(error=ledger.unknown_outcome(cause))
+        self._settle(error=outcomes.unknown_outcome(cause))
 
     def _settle(self, value: Any = None, error: str | None = None) -> None:
         """The first outcome stands, since the model may have seen it."""
@@ -225,7 +228,7 @@ class _Job:
             self._settled = True
             elapsed = None if self._started_at is None else self._clock() - self._started_at
             result = ToolResult(self._id, value, error and json_safe(error), elapsed)
-            self.sink.remember(self._key, ledger.entry_of(result))
+            self.sink.remember(self._key, outcomes.outcome_of(result))
             self.sink.push([result])
 
 

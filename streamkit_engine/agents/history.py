@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ..chunks import ToolResult
 from ..messages import Message
-from .ledger import unknown_outcome
+from .outcomes import unknown_outcome
 
 _NO_RESULT = unknown_outcome("no result was recorded for this call")
 _INTERRUPTED = Message("assistant", "(interrupted)")

@@ -13,14 +13,18 @@ from ..chunks import Approval, Chunk, ToolCallReady, ToolResult
 from ..errors import ConfigError
 from ..messages import ToolCall
 from ..queue.approval import decision
-from ..source import Sink, Turns
+from ..resume.memo import Key
+from ..resume.source import Sink
+from ..runtime.slices import TimeSlices
+from ..runtime.tasks import Signal, task_group
 from ..state import StreamState
-from ..tasks import Signal, task_group
-from . import ledger
+from . import outcomes
 from .execution import Executor, Toolbox
 from .tools import tools_by_name
 
-_FORGOTTEN = ledger.entry_of(ToolResult("", error="This call was made before; its result is no longer kept."))
+_FORGOTTEN = outcomes.outcome_of(
+    ToolResult("", error="This call was made before; its result is no longer kept.")
+)
 
 
 class ToolRunner(anyio.AsyncContextManagerMixin):
@@ -46,11 +50,11 @@ class ToolRunner(anyio.AsyncContextManagerMixin):
             raise ConfigError(f"the tool {marked[0]} needs approval, so the runner needs approve=")
         if history < 0:
             raise ConfigError(f"history cannot be negative; got {history}")
-        self._history: deque[tuple[str, ToolCall]] = deque()
+        self._history: deque[tuple[Key[outcomes.Outcome], ToolCall]] = deque()
         self._history_size = history
         self._approve, self._on_chunk = approve, on_chunk
         self._memo: dict[str, Any] = {}
-        self._running: set[str] = set()
+        self._running: set[Key[outcomes.Outcome]] = set()
         self._finished = Signal()
         self._executor: Executor | None = None
 
@@ -89,18 +93,18 @@ class ToolRunner(anyio.AsyncContextManagerMixin):
     async def _run_one(self, call: ToolCall) -> ToolResult:
         if self._executor is None:
             raise RuntimeError("enter the runner first: `async with ToolRunner(tools) as runner:`")
-        key, sink = ledger.key_of(call), _CallSink(self, call)
+        key, sink = outcomes.key_of(call), _CallSink(self, call)
         (shown,) = sink.state.tool_calls
         while key in self._running:
             await self._finished.wait()
-        if key not in self._memo:
+        if key.name not in self._memo:
             self._history.append((key, shown))
         self._running.add(key)
         try:
             await self._executor.run(sink, [call], [call.id])
         except anyio.get_cancelled_exc_class():
-            if ledger.stored_result(self._memo, key) is None:
-                sink.state.apply([ToolResult(call.id, error=ledger.interruption(self._memo, key))])
+            if outcomes.stored_result(self._memo, key) is None:
+                sink.state.apply([ToolResult(call.id, error=outcomes.interruption(self._memo, key))])
             raise
         finally:
             self._running.discard(key)
@@ -112,8 +116,8 @@ class ToolRunner(anyio.AsyncContextManagerMixin):
         """Of an old call only the digest stays, which is enough never to run it again."""
         while len(self._history) > self._history_size and self._history[0][0] not in self._running:
             key, _ = self._history.popleft()
-            if ledger.stored_result(self._memo, key):
-                self._memo[key] = _FORGOTTEN
+            if outcomes.stored_result(self._memo, key):
+                self._memo[key.name] = _FORGOTTEN
 
 
 class _CallSink(Sink):
@@ -121,7 +125,7 @@ class _CallSink(Sink):
 
     def __init__(self, runner: ToolRunner, call: ToolCall) -> None:
         ready = ToolCallReady(call.id, call.name, call.args, call.raw_args)
-        super().__init__(call.id, StreamState([ready]), Turns())
+        super().__init__(call.id, StreamState([ready]), TimeSlices())
         self.memo = runner._memo
         self._runner = runner
 
@@ -137,12 +141,11 @@ class _CallSink(Sink):
     async def persist(self) -> None:
         await anyio.lowlevel.checkpoint_if_cancelled()
 
-    async def receive(self, key: str) -> Any:
+    async def receive(self, key: Key[Any]) -> None:
         approval = self.state.attachments[-1]
         assert self._runner._approve and isinstance(approval, Approval)
         answer = self._runner._approve(approval)
-        self.memo[key] = decision((await answer if inspect.isawaitable(answer) else answer) is True)
-        return self.memo[key]
+        self.remember(key, decision((await answer if inspect.isawaitable(answer) else answer) is True))
 
 
 async def _raise(error: Exception) -> None:

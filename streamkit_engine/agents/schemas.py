@@ -1,4 +1,4 @@
-"""Python types as JSON schemas, JSON as checked Python values, and Python values as JSON."""
+"""Python types as JSON schemas, and JSON as checked Python values."""
 
 import json
 from pathlib import PurePath
@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 
-from ..adapters.values import encodable
 from ..errors import ConfigError
 
 
@@ -52,15 +51,3 @@ def _build(cls: Any, value: Any) -> Any:
     if hasattr(cls, "model_validate_json"):
         return cls.model_validate_json(msgspec.json.encode(value))
     return value if cls is object else cls(value)
-
-
-def json_safe(value: Any) -> Any:
-    """A copy that any journal can store and any request can carry. What has no JSON form becomes its text."""
-    text = json.dumps(msgspec.to_builtins(value, enc_hook=_plain, str_keys=True))
-    return encodable(json.loads(text, parse_constant=str))
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json")
-    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -8,7 +8,7 @@ The memo of a run holds, for step N:
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -27,9 +27,14 @@ from ..chunks import (
     Usage,
 )
 from ..messages import Message, ToolCall
-from ..source import Sink
+from ..resume.ledger import AttemptRecord
+from ..resume.memo import Key
+from ..resume.source import Sink
+from ..runtime.json import snapshot
 from ..state import StreamState
-from . import ledger
+from . import outcomes
+
+T = TypeVar("T")
 
 _REPEATED = (
     "This call repeats an earlier one, id and all, so it was not run again. This is the earlier outcome"
@@ -61,10 +66,10 @@ class Step(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def _result(memo: Mapping[str, Any], call: ToolCall, id: str) -> ToolResult:
-    key = ledger.key_of(call)
-    stored = ledger.stored_result(memo, key)
+    key = outcomes.key_of(call)
+    stored = outcomes.stored_result(memo, key)
     if stored is None:
-        return ToolResult(call.id, error=ledger.interruption(memo, key))
+        return ToolResult(call.id, error=outcomes.interruption(memo, key))
     if stored.id == id:
         return replace(stored, id=call.id)
     if stored.error is not None:
@@ -72,13 +77,26 @@ def _result(memo: Mapping[str, Any], call: ToolCall, id: str) -> ToolResult:
     return ToolResult(call.id, {"note": f"{_REPEATED}.", "result": stored.result})
 
 
+class _Start(msgspec.Struct, frozen=True):
+    text: int
+    reasoning: int
+    calls: int
+    attachments: int
+    deltas: int
+    gap: str
+    """What comes between the earlier text and this step's."""
+
+
+def _start_key(number: int) -> Key[_Start]:
+    return Key(f"start:{number}", _Start)
+
+
 def stored_step(memo: Mapping[str, Any], number: int) -> Step | None:
-    stored = memo.get(f"step:{number}")
-    return stored and msgspec.convert(stored, Step)
+    return Key(f"step:{number}", Step).get(memo)
 
 
 def store_step(sink: Sink, number: int, step: Step) -> None:
-    sink.remember(f"step:{number}", msgspec.to_builtins(step))
+    sink.remember(Key(f"step:{number}", Step), snapshot(step))  # its calls go on changing
 
 
 def transcript(sink: Sink) -> list[Message]:
@@ -91,8 +109,8 @@ def transcript(sink: Sink) -> list[Message]:
         if step.paused and not stored_step(sink.memo, number):
             # Its own words end in a provider-run call that now will never have a result.
             messages[-1] = replace(messages[-1], native=None)
-    if start := sink.memo.get(f"start:{number}"):
-        text = sink.state.text[start["text"] :].removeprefix(start["gap"])
+    if start := _start_key(number).get(sink.memo):
+        text = sink.state.text[start.text :].removeprefix(start.gap)
         messages += [Message("assistant", text)] if text else []
     return messages
 
@@ -105,25 +123,24 @@ class StepSink(Sink):
     def __init__(self, parent: Sink, number: int, *, after_pause: bool) -> None:
         self._parent, self._number = parent, number
         self.step: Step | None = None
-        super().__init__(parent.id, StreamState(), parent.turns)
+        super().__init__(parent.id, StreamState(), parent.slices)
         self.attempts = parent.attempts
         self._ids: dict[str, str] = {}
         now = parent.state.mark()
-        if start := parent.memo.get(f"start:{number}"):
+        if start := _start_key(number).get(parent.memo):
             self._base = Rewind(
-                now.text[: start["text"]],
-                now.reasoning[: start["reasoning"]],
-                now.tool_calls[: start["calls"]],
-                start["attachments"],
+                now.text[: start.text],
+                now.reasoning[: start.reasoning],
+                now.tool_calls[: start.calls],
+                start.attachments,
             )
-            self._gap: str = start["gap"]
-            self._carry_on(start["deltas"])
+            self._gap: str = start.gap
+            self._carry_on(start.deltas)
         else:
             self._base = now
             self._gap = "\n\n" if now.text and not after_pause else ""
-            sizes = {"text": len(now.text), "reasoning": len(now.reasoning), "calls": len(now.tool_calls)}
-            rest = {"attachments": now.attachments, "deltas": parent.state.text_deltas, "gap": self._gap}
-            parent.remember(f"start:{number}", sizes | rest)
+            sizes = len(now.text), len(now.reasoning), len(now.tool_calls), now.attachments
+            parent.remember(_start_key(number), _Start(*sizes, parent.state.text_deltas, self._gap))
         self._taken = frozenset(self._base.tool_calls)
         self._gap_due = bool(self._gap) and now.text == self._base.text
 
@@ -200,9 +217,12 @@ class StepSink(Sink):
     def retrying(self, error: BaseException) -> None:
         self._parent.retrying(error)
 
-    def remember(self, key: str, value: Any) -> None:
-        self.memo[key] = value
-        self._parent.remember(f"own:{self._number}:{key}", value)
+    def remember(self, key: Key[T], value: T | None) -> None:
+        super().remember(key, value)
+        self._parent.remember(Key(f"own:{self._number}:{key.name}", key.type), value)
+
+    def record(self, attempt: AttemptRecord) -> None:
+        self._parent.record(attempt)
 
     async def persist(self) -> None:
         await self._parent.persist()

@@ -10,8 +10,9 @@ import msgspec
 
 from ..chunks import Chunk, Citation, Diff, ToolProgress
 from ..errors import ConfigError
+from ..runtime.json import json_safe
 from .docstrings import split_docstring
-from .schemas import Shape, json_safe
+from .schemas import Shape
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -112,7 +113,7 @@ class Tool(Generic[P, R]):
 
     def _declare(self, doc: str, description: str | None, defaults: dict[str, Any]) -> dict[str, Any]:
         parameters = {key: value for key, value in self._shape.schema.items() if key != "title"}
-        summary, described = split_docstring(doc, parameters["properties"])
+        summary, described = split_docstring(doc)
         parameters["properties"] = {
             name: schema
             | ({"description": described[name]} if name in described else {})

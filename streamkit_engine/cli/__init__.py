@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from ..collector import fewer_collections
 from ..errors import StreamkitError
+from ..runtime.collector import fewer_collections
 
 _COMMANDS = {
     "run": "run a file of prompts through a model; run it again to carry on",

@@ -20,7 +20,7 @@ from ..agents import Chat
 from ..chunks import Approval
 from ..errors import ConfigError
 from ..queue import Stream, Update
-from ..status import Status
+from ..state import Status
 from ..terminal import inert
 from . import INTERRUPTED
 from .chat_view import TurnView

@@ -4,12 +4,11 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text as Line
 
-from ..adapters.values import dumps
 from ..chunks import Chunk, Diff, Rewind, Text, ToolCallReady, ToolProgress, ToolResult
 from ..messages import ToolCall, ToolStatus
 from ..queue import Stream, Update
-from ..state import StreamState
-from ..status import Status
+from ..runtime.json import dumps
+from ..state import Status, StreamState
 from ..terminal import StreamingMarkdown, StreamStatus, inert
 from ..terminal.escapes import one_line
 

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 from tenacity import stop_after_attempt
 
+from ..batch.inputs import parse_params
 from ..errors import ConfigError
 from ..policies import Retry, Timeouts
 from ..providers import Client
 from ..providers.endpoint import RESUME_MODES
-from .inputs import parse_params
 
 Number = TypeVar("Number", int, float)
 

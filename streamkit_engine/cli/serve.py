@@ -10,6 +10,7 @@ import anyio
 
 from ..errors import ConfigError
 from ..journal import SQLiteJournal
+from ..runtime.descriptors import raise_descriptor_limit
 from ..workers import LocalService, Service
 from .options import (
     FOR_WORKERS,
@@ -43,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    raise_descriptor_limit()  # each reader takes one
     anyio.run(_serve, args)
     return 0
 

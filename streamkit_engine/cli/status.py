@@ -10,16 +10,17 @@ from typing import Any
 
 import anyio
 
+from ..batch.manifest import MANIFEST_NOTE, page_note
+from ..batch.output import default_journal
+from ..batch.report import cause
+from ..batch.result_row import output_row
+from ..batch.runner import Outcome, Results
 from ..errors import ConfigError
 from ..journal import SQLiteJournal, Store
-from ..rows import output_row
-from ..status import Status
+from ..state import Status
 from .options import positive
 from .run.command import is_url
-from .run.output import default_journal
-from .run.plan import PLAN_NOTE, page_note
-from .run.runner import Outcome, Results
-from .run.view import cause, failure, rows
+from .run.view import failure, row_count
 
 _PAGE = 1000
 _UNDONE = (Status.ERROR, Status.ABORTED)
@@ -83,7 +84,7 @@ class _Report:
         share = f" ({finished * 100 // self.total}% finished)" if self.total else " so far"
         state = "Running" if self.running else "Stopped" if finished != self.total else "Finished"
         opening = "" if self.running is None else f"{state}: "
-        lines = [f"{opening}{rows(self.total or seen)}{share}: {', '.join(figures)}"]
+        lines = [f"{opening}{row_count(self.total or seen)}{share}: {', '.join(figures)}"]
         lines += [failure(id, cause(outcome)) for id, outcome in self.failures]
         if more := counts[Status.ERROR] - len(self.failures):
             lines.append(f"  ... and {more:,} more; see --failures")
@@ -96,26 +97,26 @@ async def _inspect(args: argparse.Namespace) -> _Report:
         args.job, args.store = None, args.job
     remote = is_url(args.store)
     async with AsyncExitStack() as stack:
-        journal, plan = None, None
+        journal, manifest = None, None
         if path := (not remote and args.store) or (args.job and _journal_of(args.job)):
             journal = await stack.enter_async_context(SQLiteJournal(path, read_only=True))
-            plan = await journal.note(PLAN_NOTE)
+            manifest = await journal.note(MANIFEST_NOTE)
         store: Store
         results: Results
         if remote:
-            from .run.remote import RemoteResults
+            from ..batch.remote import RemoteResults
 
             results = RemoteResults(args.store)
             store = (await stack.enter_async_context(results.service)).store
-        elif plan and plan["remote"]:
+        elif manifest and manifest["remote"]:
             raise ConfigError("this job runs on workers: add the --store URL that it was given")
         else:
             assert journal
             store = results = journal
             report.running = await journal.in_use()
-        async for ids in _planned(journal, plan["pages"]) if journal and plan else _listed(store):
+        async for ids in _planned(journal, manifest["pages"]) if journal and manifest else _listed(store):
             await report.add(ids, results)
-    report.total = plan["total"] if plan else report.counts.total()
+    report.total = manifest["total"] if manifest else report.counts.total()
     return report
 
 

@@ -9,10 +9,10 @@ import msgspec
 from ..chunks import Chunk, Usage
 from ..errors import JournalError
 from ..queue.journal import Entry
-from ..status import Status
+from ..runtime.json import encode as encode_any
+from ..state import Status
 from .folding import Snapshot
 
-_encode = msgspec.json.Encoder(enc_hook=str).encode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 _decode_entries = msgspec.json.Decoder(list[Entry]).decode
 _decode_snapshot = msgspec.json.Decoder(Snapshot).decode
@@ -22,9 +22,7 @@ _CHUNKS = {kind.__struct_config__.tag: kind for kind in get_args(Chunk)}
 def encode(value: Any) -> bytes:
     """An object with no JSON form, such as a tool may return, is stored as its `str()`."""
     try:
-        return _encode(value)
-    except UnicodeEncodeError:  # a lone surrogate, which only the standard library will escape
-        return json.dumps(msgspec.to_builtins(value, enc_hook=str)).encode()
+        return encode_any(value)
     except (TypeError, RecursionError) as error:
         raise JournalError(f"a journal holds only JSON data: {error}") from error
 
@@ -76,8 +74,9 @@ def fingerprint(request: Any) -> str:
     """Equal for requests that mean the same: whatever the order of their keys, and with 1.0 for 1."""
     try:
         canonical = _encode_sorted(_decode_by_value(msgspec.json.encode(request)))
-    except UnicodeEncodeError:
-        canonical = json.dumps(json.loads(encode(request), parse_float=_number), sort_keys=True).encode()
+    except UnicodeEncodeError:  # a lone surrogate, which only the standard library will escape
+        escaped = json.dumps(msgspec.to_builtins(request, enc_hook=str))
+        canonical = json.dumps(json.loads(escaped, parse_float=_number), sort_keys=True).encode()
     except TypeError as error:
         raise JournalError(f"a stream's request must be JSON data: {error}") from error
     return hashlib.blake2b(canonical, digest_size=12).hexdigest()

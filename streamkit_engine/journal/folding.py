@@ -8,8 +8,7 @@ from msgspec.structs import replace
 
 from ..chunks import NO_USAGE, Chunk, Error, Rewind, Text, Usage
 from ..queue.journal import Entry
-from ..state import StreamState
-from ..status import Status
+from ..state import Status, StreamState
 
 _HELD_DELTAS = 64
 

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from ..errors import JournalError
 from ..queue.journal import Claim, Entry
-from ..status import Status
+from ..state import Status
 from . import sqlite_file
 from .codec import decode, encode, fingerprint
 from .folding import Fold, Snapshot, fold, pending

@@ -12,7 +12,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from ..queue.journal import Entry
-from ..status import Status
+from ..state import Status
 from .codec import decode, decode_entries, decode_snapshot
 from .folding import Snapshot, pending
 from .sqlite_file import Damaged

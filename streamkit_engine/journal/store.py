@@ -6,7 +6,10 @@ from typing import Any, Protocol
 import msgspec
 
 from ..queue.journal import Entry, Journal
-from ..status import Status
+from ..state import Status
+
+Batch = Sequence[tuple[int, Entry]]
+"""Entries of one stream, each with its cursor."""
 
 
 class Record(msgspec.Struct, frozen=True):

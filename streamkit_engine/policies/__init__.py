@@ -1,8 +1,7 @@
 """Decisions about retrying, timing out and pacing. Nothing here does I/O."""
 
-from .failures import classify
 from .limits import Limits
 from .retry import Retry
 from .timeouts import Timeouts
 
-__all__ = ["Limits", "Retry", "Timeouts", "classify"]
+__all__ = ["Limits", "Retry", "Timeouts"]

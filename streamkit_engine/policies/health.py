@@ -6,7 +6,7 @@ from logging import INFO, WARNING
 
 from ..chunks import Error
 from ..errors import ConnectFailed, ProtocolError, ProviderError, StreamError, Unavailable
-from ..log import log
+from ..runtime.log import log
 from .tickets import Streak, Ticket
 
 _STREAK = 8

@@ -10,7 +10,7 @@ import anyio
 
 from ..chunks import Usage
 from ..errors import ConfigError, RateLimited, StreamError, Unavailable
-from ..tasks import Signal
+from ..runtime.tasks import Signal
 from .health import Health
 from .pace import Pace
 from .quota import Announced, Quota

@@ -11,8 +11,8 @@ from typing import Any, cast
 
 from tenacity import RetryCallState, retry_if_exception, stop_after_attempt
 
+from ..adapters.failures import classify
 from ..errors import ConfigError
-from .failures import classify
 
 _DEFAULT_STOP = stop_after_attempt(6)
 _OVERALL_ATTEMPTS = 50

@@ -11,12 +11,13 @@ import msgspec
 from ..adapters import OpenAIResponsesDecoder
 from ..adapters.decoder import MAX_REPLY_BYTES
 from ..errors import ProtocolError, ProviderError, StreamError, TooLarge
-from ..intake import Intake
-from ..joins import Way
-from ..routes import Attempt, Plan
+from ..resume.attempt import Attempt, LiveAttempt
+from ..resume.joins import JoinKind
+from ..resume.memo import Key
+from ..resume.route import Plan
 from . import exchange
-from .route import ClientRoute
-from .transfer import Request
+from .continuing import ContinuingRoute
+from .curl.transfer import Request
 
 _POLL_EVERY = 1.0
 _CANCEL_WITHIN = 5.0
@@ -26,18 +27,18 @@ class _Progress(msgspec.Struct):
     status: str | None = None
 
 
-class BackgroundRoute(ClientRoute):
+class BackgroundRoute(ContinuingRoute):
     _decoder: OpenAIResponsesDecoder | None = None
     _expired = False
     may_race = False
 
     @property
-    def _memo_key(self) -> str:
-        return f"response:{self.model}"
+    def _memo_key(self) -> Key[str]:
+        return Key(f"response:{self.model}", str)
 
     @property
     def _path(self) -> str | None:
-        response_id = self._sink.memo.get(self._memo_key)
+        response_id = self._memo_key.get(self._sink.memo)
         return f"/{quote(response_id, safe='')}" if response_id else None
 
     async def plan(self, attempt: Attempt) -> Plan:
@@ -48,7 +49,8 @@ class BackgroundRoute(ClientRoute):
             # A new response never continues the text: polled or replayed, it is taken for the whole answer.
             return await super().plan(replace(attempt, text_so_far=""))
         if self._expired:
-            return Plan(Way.REPLAY, partial(self._poll, self._endpoint.request(None, under=self._path)))
+            poll = partial(self._poll, self._endpoint.request(None, under=self._path))
+            return Plan(JoinKind.REPLAY, poll, self._endpoint.address)
         cursor = self._decoder.cursor if self._decoder else None
         query = "?stream=true" if cursor is None else f"?stream=true&starting_after={quote(cursor)}"
         if self._decoder and cursor is not None:
@@ -56,9 +58,10 @@ class BackgroundRoute(ClientRoute):
         else:  # after a crash the decoder is gone, so read the reply from its start
             self._decoder = None
         request = self._endpoint.request(None, under=self._path + query)
-        return Plan(Way.REATTACH if self._decoder else Way.REPLAY, partial(self._stream, request))
+        join = JoinKind.REATTACH if self._decoder else JoinKind.REPLAY
+        return Plan(join, partial(self._stream, request), self._endpoint.address)
 
-    async def _stream(self, request: Request, intake: Intake, deadline: float) -> None:
+    async def _stream(self, request: Request, attempt: LiveAttempt) -> None:
         decoder = self._decoder = self._decoder or OpenAIResponsesDecoder(**self._endpoint.size_limits)
 
         def note_id() -> None:
@@ -70,30 +73,30 @@ class BackgroundRoute(ClientRoute):
                 self._transport,
                 request,
                 decoder,
-                intake,
-                self._endpoint.secrets,
+                attempt,
+                self._endpoint.credentials,
                 resumes=lambda: self._path is not None,
                 on_batch=note_id,
             )
         finally:
-            if decoder.ended and isinstance(intake.error, ProtocolError | TooLarge):
+            if decoder.ended and isinstance(attempt.error, ProtocolError | TooLarge):
                 self._refused = True  # we cannot read it, but it runs on until it is cancelled
             elif decoder.ended:  # the response itself has ended: there is nothing to go back to
                 self._forget()
 
-    async def _poll(self, request: Request, intake: Intake, deadline: float) -> None:
+    async def _poll(self, request: Request, attempt: LiveAttempt) -> None:
         limit = self._endpoint.size_limits.get("max_reply_bytes", MAX_REPLY_BYTES)
         try:
             while True:
-                body = await exchange.fetch(self._transport, request, limit, self._endpoint.secrets)
+                body = await exchange.fetch(self._transport, request, limit, self._endpoint.credentials)
                 if _status(body) not in ("queued", "in_progress"):
                     break
-                intake.push([])
+                attempt.push([])
                 await anyio.sleep(_POLL_EVERY)
         except StreamError as error:
-            return intake.fail(error)
+            return attempt.fail(error)
         decoder = self._endpoint.new_decoder()
-        intake.push(decoder.feed(body) + decoder.finish())
+        attempt.push(decoder.feed(body) + decoder.finish())
         return self._forget()
 
     def recovers(self, plan: Plan, error: BaseException) -> bool:
@@ -109,7 +112,7 @@ class BackgroundRoute(ClientRoute):
             request = self._endpoint.request({}, under=f"{self._path}/cancel")
             self._forget()
             with anyio.move_on_after(_CANCEL_WITHIN, shield=True), suppress(StreamError):
-                await exchange.fetch(self._transport, request, MAX_REPLY_BYTES, self._endpoint.secrets)
+                await exchange.fetch(self._transport, request, MAX_REPLY_BYTES, self._endpoint.credentials)
 
     def _forget(self) -> None:
         self._sink.remember(self._memo_key, None)

@@ -8,33 +8,55 @@ import anyio
 import msgspec
 
 from ..adapters.decoder import MAX_REPLY_BYTES
+from ..adapters.formats.conversation import Conversation
 from ..adapters.framing import MAX_EVENT_BYTES
-from ..attempts import Policy, Resumable
 from ..errors import ConfigError
-from ..joins import Way
 from ..messages import Message
 from ..policies import Limits, Retry, Timeouts
-from ..routes import Attempt, Route
-from ..source import Sink, Source
+from ..resume.attempt import Attempt
+from ..resume.joins import JoinKind
+from ..resume.resumable import Resumable
+from ..resume.route import Route, make_policy
+from ..resume.source import Sink, Source
+from ..runtime.json import snapshot
 from .background import BackgroundRoute
+from .continuing import ContinuingRoute
+from .curl.transfer import Connection
+from .curl.transport import Transport
 from .endpoint import Endpoint
-from .formats import Turns
-from .route import ClientRoute, probe
-from .transport import Transport
+from .probe import probe_prefill
 
 _PREFILL_FINDINGS = {
-    Way.PREFILL: "continues",
-    Way.ECHO: "echoes",
-    Way.RESTART: "unsupported",
+    JoinKind.PREFILL: "continues",
+    JoinKind.ECHO: "echoes",
+    JoinKind.RESTART: "unsupported",
     None: "unknown",
 }
 
 
 class Client(anyio.AsyncContextManagerMixin):
-    """A model, written `preset:name`. Its streams share connections, rate limits and what is known of it.
+    """A model to stream from. Use it with `async with`; its streams share connections and rate limits.
 
-    A fallback given as a string has its preset's own address and key, or this client's if the preset
-    is the same. Give a `Client` (it need not be entered) for any other address or key.
+    Args:
+        model: `preset:name`, such as `openai:gpt-6.1-sol`, `vllm:my-model` or `sim:flaky`.
+        base_url: Instead of the preset's address.
+        api_key: Instead of the preset's environment variable. `""` sends none.
+        headers: Sent with every request.
+        retry: When to try again, and how often.
+        timeouts: How long to wait to connect, for the first chunk, between chunks, and in all.
+        resume: How to go on after a cut. `auto` continues where that is sure to be right, and else restarts.
+        rpm: Requests a minute, if you know the limit. Without it, the limit is found.
+        tpm: Tokens a minute.
+        limits: Instead of `rpm` and `tpm`, to share them with other clients.
+        fallback: Models to try in order when this one fails. A string has its preset's own address and key,
+            or this client's if the preset is the same. A `Client`, which need not be entered, has its own
+            options, and takes from this one the `retry`, `timeouts` and `hedge` that it was not given.
+        hedge: Race a second request if no token has come after this many seconds.
+        on_retry: Called with an `Attempt` before each retry. It may be async.
+        http2: Share connections between streams.
+        batch_reads: Under load, read tokens after the first once a tick. False costs more CPU.
+        max_event_bytes: A larger event fails its stream.
+        max_reply_bytes: A larger reply fails its stream.
     """
 
     def __init__(
@@ -62,21 +84,25 @@ class Client(anyio.AsyncContextManagerMixin):
             raise ConfigError("give rpm and tpm either directly or inside limits=, not both")
         self.model = model
         self.limits = limits or Limits(rpm=rpm, tpm=tpm)
-        self._policy = Policy(retry or Retry(), timeouts or Timeouts(), hedge, on_retry)
-        self._transport = Transport(
-            connect_timeout=self._policy.timeouts.connect, http2=http2, batch=batch_reads
-        )
+        self._transport = Transport()
+        policy = make_policy(retry, timeouts, hedge, on_retry)
         sizes: dict[str, Any] = {"max_event_bytes": max_event_bytes, "max_reply_bytes": max_reply_bytes}
-        first = Endpoint(model, base_url, api_key, headers or {}, resume, self.limits, sizes)
-        self._endpoints = [first]
-        self._simulated = [first] if first.vendor == "sim" and not base_url else []
+        connection = Connection(timeout=policy.timeouts.connect, http2=http2, batch_reads=batch_reads)
+        first = Endpoint(model, base_url, api_key, headers or {}, resume, self.limits, sizes, connection)
+        self._routes = [(first, policy)]
         for other in [fallback] if isinstance(fallback, str | Client) else fallback:
             if isinstance(other, str):
                 same = other.partition(":")[0] == first.vendor
                 shared: Any = {"base_url": base_url, "api_key": api_key, "headers": headers} if same else {}
-                other = Client(other, resume=resume, **shared, **sizes)
-            self._endpoints += other._endpoints
-            self._simulated += other._simulated
+                alike: Any = {
+                    "resume": resume,
+                    "timeouts": timeouts,
+                    "http2": http2,
+                    "batch_reads": batch_reads,
+                }
+                other = Client(other, **alike, **shared, **sizes)
+            self._routes += [(endpoint, own.under(policy)) for endpoint, own in other._routes]
+        self._endpoints = [endpoint for endpoint, _ in self._routes]
 
     def __repr__(self) -> str:
         return f"Client({self.model!r})"
@@ -84,12 +110,12 @@ class Client(anyio.AsyncContextManagerMixin):
     @property
     def simulated(self) -> bool:
         """Some answers come from the simulator, not from a model."""
-        return any(endpoint.vendor == "sim" for endpoint in self._endpoints)
+        return any(endpoint.preset.simulated for endpoint in self._endpoints)
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
         with ExitStack() as simulators:
-            for endpoint in self._simulated:
+            for endpoint in (each for each in self._endpoints if each.needs_simulator):
                 from ..testing import Simulator
 
                 try:
@@ -100,8 +126,12 @@ class Client(anyio.AsyncContextManagerMixin):
             async with self._transport:
                 yield self
 
-    def source(self, prompt: str | Turns, /, **params: Any) -> Source:
-        """A resumable source for a prompt or a list of messages. `params` go into the request's body."""
+    def source(self, prompt: str | Conversation, /, **params: Any) -> Source:
+        """A source for a prompt or a list of messages, to give to a queue. Nothing is sent until it runs.
+
+        `params`, such as `max_tokens`, `system` or `tools`, go into the request. They and the messages are
+        copied, so you may go on to change yours.
+        """
         turns = [Message("user", prompt)] if isinstance(prompt, str) else prompt
         if not (isinstance(turns, Sequence) and turns and all(isinstance(t, Message | dict) for t in turns)):
             raise ConfigError("a prompt is a string, or a list of one or more messages (dicts or Message)")
@@ -110,18 +140,19 @@ class Client(anyio.AsyncContextManagerMixin):
         for endpoint in self._endpoints:
             if (field := endpoint.format.turns_field) in params:
                 raise ConfigError(f"`{field}` would replace the prompt; pass it as the first argument")
-        if params.get("background") and self._policy.hedge:
+        if params.get("background") and any(policy.hedge for _, policy in self._routes):
             raise ConfigError("background responses cannot be hedged: the loser would go on running")
-        return _ClientSource(self, list(turns), params)
+        return _ClientSource(
+            self, turns if isinstance(prompt, str) else snapshot(list(turns)), snapshot(params)
+        )
 
     async def probe_prefill(self) -> str:
         """What the model does with a prefill: `continues`, `echoes`, `unsupported` or `unknown`."""
-        return _PREFILL_FINDINGS[await probe(self._transport, self._endpoints[0])]
+        return _PREFILL_FINDINGS[await probe_prefill(self._transport, self._endpoints[0])]
 
 
 class _ClientSource(Resumable):
-    def __init__(self, client: Client, turns: Turns, params: Mapping[str, Any]) -> None:
-        super().__init__(client._policy)
+    def __init__(self, client: Client, turns: Conversation, params: Mapping[str, Any]) -> None:
         self.model = client.model
         self._client, self._turns, self._params = client, turns, params
 
@@ -131,8 +162,8 @@ class _ClientSource(Resumable):
 
     def routes(self, sink: Sink) -> Sequence[Route]:
         routes: list[Route] = []
-        for endpoint in self._client._endpoints:
+        for endpoint, policy in self._client._routes:
             in_background = self._params.get("background") and endpoint.preset.format == "openai-responses"
-            kind = BackgroundRoute if in_background else ClientRoute
-            routes.append(kind(self._client._transport, endpoint, self._turns, self._params, sink))
+            kind = BackgroundRoute if in_background else ContinuingRoute
+            routes.append(kind(self._client._transport, endpoint, policy, self._turns, self._params, sink))
         return routes

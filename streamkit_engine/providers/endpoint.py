@@ -5,26 +5,30 @@ import os
 import re
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import parse_qsl, quote, urlsplit
+from urllib.parse import quote, urlsplit
 
 import anyio
 import msgspec
 
 from ..adapters import Decoder
+from ..adapters.formats import FORMATS
+from ..adapters.formats.conversation import Conversation
+from ..adapters.formats.format import Body, Format
 from ..errors import ConfigError
-from ..joins import Way
 from ..policies import Limits
+from ..resume.joins import JoinKind
+from .credentials import Credentials
+from .curl.transfer import Connection, Request
 from .exchange import check_url
-from .formats import FORMATS, Body, Turns
 from .presets import PRESETS, Preset
-from .transfer import Request, header_lines
 
 RESUME_MODES = ("auto", "restart", "prefill", "prompt")
 _VERSION = re.compile(r"/(v\d\w*|beta)$")
-_SHORTEST_SECRET = 8  # redacting the "x" of a dummy key would garble every message
 
 
 class Endpoint:
+    """It also holds what has been found out about the server, for all its streams to share."""
+
     def __init__(
         self,
         model: str,
@@ -34,6 +38,7 @@ class Endpoint:
         resume: str,
         limits: Limits,
         size_limits: Mapping[str, int],
+        connection: Connection,
     ) -> None:
         self.model = model
         self.vendor, _, self.name = model.partition(":")
@@ -45,21 +50,22 @@ class Endpoint:
         if resume not in RESUME_MODES:
             raise ConfigError(f"resume must be one of {', '.join(RESUME_MODES)}; got {resume!r}")
         self.preset = preset = PRESETS[self.vendor]
-        self.format = FORMATS[preset.format]
+        self.format: Format = FORMATS[preset.format]
         self.resume = resume
         self.limits = limits
         self.size_limits = size_limits
+        self.connection = connection
+        if preset.simulated:
+            connection.avoid_proxies()
+        self.needs_simulator = preset.simulated and not base_url
         self.new_decoder()  # checks the size limits
         usual_url = os.environ.get(preset.url_variable or "") or preset.host
         self.locate(base_url or usual_url)
 
         header, key = self._find_key(headers, usual_url) if api_key is None else (preset.key_header, api_key)
-        key = key.strip()
-        credential = {header: f"Bearer {key}" if header == "Authorization" else key}
-        self._headers = header_lines({**preset.headers, **(credential if key else {}), **headers})
-        self.secrets = secrets_in(self._base.geturl(), {**headers, "key": key})
+        self.credentials = Credentials(self._base.geturl(), headers, preset.headers, header, key)
 
-        self.prefill_way: Way | None = None
+        self.prefill_kind: JoinKind | None = None
         """What the probe found; RESTART if the endpoint does not continue."""
         self.probing = anyio.Lock()
         self.next_probe_at = float("-inf")
@@ -85,14 +91,16 @@ class Endpoint:
         parts = urlsplit(base_url)
         path = parts.path.rstrip("/").removesuffix(self.format.path)
         self._base = parts._replace(path=_with_version(path, self.preset), fragment="")
+        self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{self._base.path}"
+        """The base URL, with nothing that could be a secret."""
+        self._at_vendor = self.preset.host is None or parts.hostname == urlsplit(self.preset.host).hostname
 
     def new_decoder(self) -> Decoder:
         return self.format.decoder(**self.size_limits)
 
-    def body(self, turns: Turns, params: Mapping[str, Any]) -> Body:
-        if "max_tokens" in params and (self.vendor == "azure" or self._base.hostname == "api.openai.com"):
-            # Their reasoning models refuse the old name; many compatible servers know only that one.
-            params = {"max_completion_tokens" if key == "max_tokens" else key: params[key] for key in params}
+    def body(self, turns: Conversation, params: Mapping[str, Any]) -> Body:
+        if self._at_vendor and self.preset.renamed:
+            params = {self.preset.renamed.get(name, name): value for name, value in params.items()}
         return self.format.body(self.name, turns, params, self.preset.body)
 
     def request(self, body: Body | None, *, under: str = "", version: str | None = None) -> Request:
@@ -101,9 +109,7 @@ class Endpoint:
         path, _, query = (self.format.path.format(model=model) + under).partition("?")
         base = self._base.path if version is None else f"{_VERSION.sub('', self._base.path)}/{version}"
         url = self._base._replace(path=base + path, query="&".join(filter(None, (self._base.query, query))))
-        return Request(
-            url.geturl(), self._headers, None if body is None else encode(body), self.vendor == "sim"
-        )
+        return Request(url.geturl(), None if body is None else encode(body), self.connection)
 
 
 def encode(body: object) -> bytes:
@@ -111,16 +117,6 @@ def encode(body: object) -> bytes:
         return msgspec.json.encode(body)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"the request cannot be written as JSON: {error}") from None
-
-
-def secrets_in(url: str, headers: Mapping[str, str]) -> list[str]:
-    parts = urlsplit(url)
-    values = [value.removeprefix("Bearer ") for value in headers.values()]
-    values += [
-        value.strip().rpartition(" ")[2] for name, value in headers.items() if name.lower() == "authorization"
-    ]
-    values += [parts.password or "", *(value for _, value in parse_qsl(parts.query))]
-    return [value for value in values if len(value) >= _SHORTEST_SECRET]
 
 
 def _with_version(path: str, preset: Preset) -> str:

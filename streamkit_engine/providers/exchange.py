@@ -1,15 +1,17 @@
-"""A request and its reply: statuses, redirects, and the way from the socket to an attempt's intake."""
+"""A request and its reply: statuses, redirects, and the way from the socket to an attempt's attempt."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from urllib.parse import urljoin, urlsplit
 
+from msgspec.structs import replace
+
 from ..adapters import Decoder
+from ..adapters.failures import provider_error
 from ..errors import ConfigError, ConnectionLost, ProviderError, StreamError, TooLarge, Truncated
-from ..intake import Intake
-from ..provider_errors import provider_error
-from .transfer import Request, Transfer
-from .transport import Transport
+from ..resume.attempt import LiveAttempt
+from .credentials import Credentials
+from .curl.transfer import Request, Transfer
+from .curl.transport import Transport
 
 _REDIRECTS = 5
 _ERROR_BYTES = 2**16
@@ -29,8 +31,8 @@ async def stream(
     transport: Transport,
     request: Request,
     decoder: Decoder,
-    intake: Intake,
-    secrets: Collection[str],
+    attempt: LiveAttempt,
+    credentials: Credentials,
     *,
     resumes: Callable[[], bool] = bool,
     on_batch: Callable[[], None] | None = None,
@@ -39,35 +41,35 @@ async def stream(
 
     def receiver(transfer: Transfer) -> Callable[[bytes], None]:
         def steadily(data: bytes) -> None:
-            intake.push_decoded(decoder, decoder.feed(data))
+            attempt.push_decoded(decoder, decoder.feed(data))
 
         def at_first(data: bytes) -> None:
             steadily(data)
             if on_batch:
                 on_batch()
-            if intake.started:
+            if attempt.started:
                 transport.mark_flowing(transfer)
                 transfer.on_body = steadily
 
         return at_first
 
     try:
-        await _send(transport, request, receiver, intake.on_headers)
+        await _send(transport, request, credentials, receiver, attempt.on_headers)
         if resumes() and not decoder.complete:
             raise Truncated("the reply ended before the provider said it had finished")
-        intake.push(decoder.finish())
+        attempt.push(decoder.finish())
     except StreamError as error:
         if isinstance(error, ConnectionLost) and not resumes():
-            intake.salvage(decoder)
-        intake.fail(error)
+            attempt.salvage(decoder)
+        attempt.fail(error)
     finally:
         if decoder.complete or not resumes():
-            intake.salvage(decoder)
-        if isinstance(intake.error, StreamError):
-            _redact(intake.error, secrets)
+            attempt.salvage(decoder)
+        if isinstance(attempt.error, StreamError):
+            credentials.redact(attempt.error)
 
 
-async def fetch(transport: Transport, request: Request, limit: int, secrets: Collection[str]) -> bytes:
+async def fetch(transport: Transport, request: Request, limit: int, credentials: Credentials) -> bytes:
     """A whole reply."""
     body = bytearray()
 
@@ -77,9 +79,9 @@ async def fetch(transport: Transport, request: Request, limit: int, secrets: Col
             raise TooLarge(f"the reply is over the limit of {limit:,} bytes")
 
     try:
-        await _send(transport, request, lambda transfer: collect, None)
+        await _send(transport, request, credentials, lambda transfer: collect, None)
     except StreamError as error:
-        _redact(error, secrets)
+        credentials.redact(error)
         raise
     return bytes(body)
 
@@ -87,6 +89,7 @@ async def fetch(transport: Transport, request: Request, limit: int, secrets: Col
 async def _send(
     transport: Transport,
     request: Request,
+    credentials: Credentials,
     receiver: Callable[[Transfer], Callable[[bytes], None]],
     on_headers: Callable[[Mapping[str, str]], None] | None,
 ) -> None:
@@ -105,6 +108,7 @@ async def _send(
         refusal = None if 200 <= status < 300 else (status, headers)
         transfer.on_body = collect if refusal else receiver(transfer)
 
+    request = replace(request, headers=[*await credentials.fetch(), *request.headers])
     for _ in range(_REDIRECTS + 1):
         refusal = None
         body.clear()
@@ -134,20 +138,3 @@ def _redirected(request: Request, status: int, headers: dict[str, str], body: by
     where = f"{target.scheme}://{target.netloc.rpartition('@')[2]}{target.path}"
     message = f"redirected to {where!r}, which is not followed; if you trust it, use it as the base URL"
     raise ProviderError(message, status=status, retryable=False)
-
-
-def _redact(error: StreamError, secrets: Collection[str]) -> None:
-    error.args = (_without(secrets, error.message),)
-    error.code = error.code and _without(secrets, error.code)
-
-
-def _without(secrets: Collection[str], message: str) -> str:
-    """Providers quote a wrong key, whole or, in a cut quotation, in part."""
-    for secret in secrets:
-        message = message.replace(secret, "[redacted]")
-        if len(secret) > 12 and (start := message.find(secret[:12])) >= 0:
-            end = start + 12
-            while end < len(message) and secret.startswith(message[start : end + 1]):
-                end += 1
-            message = f"{message[:start]}[redacted]{message[end:]}"
-    return message

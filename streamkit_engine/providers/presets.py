@@ -32,12 +32,21 @@ class Preset:
     headers: Mapping[str, str] = field(default_factory=dict)
     body: Mapping[str, Any] = field(default_factory=lambda: {"stream_options": {"include_usage": True}})
     """Defaults for every request."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """Parameters that go by another name at the vendor's own address. Other servers may not know that one."""
     prefill: Prefill | None = None
+    simulated: bool = False
+    """With no base URL, the client starts the simulator. The model's name is one of its profiles."""
 
+
+_COMPLETION_TOKENS = {"max_tokens": "max_completion_tokens"}  # reasoning models refuse the old name
 
 PRESETS = {
     "openai": Preset(
-        host="https://api.openai.com", key_variables=("OPENAI_API_KEY",), url_variable="OPENAI_BASE_URL"
+        host="https://api.openai.com",
+        key_variables=("OPENAI_API_KEY",),
+        url_variable="OPENAI_BASE_URL",
+        renamed=_COMPLETION_TOKENS,
     ),
     "openai-responses": Preset(
         host="https://api.openai.com",
@@ -52,6 +61,7 @@ PRESETS = {
         key_variables=("AZURE_OPENAI_API_KEY",),
         url_variable="AZURE_OPENAI_ENDPOINT",
         key_header="api-key",
+        renamed=_COMPLETION_TOKENS,
     ),
     "anthropic": Preset(
         host="https://api.anthropic.com",
@@ -106,5 +116,5 @@ PRESETS = {
         host="http://127.0.0.1:8080", key_variables=("LLAMA_API_KEY",), needs_key=False, prefill=Prefill()
     ),
     "ollama": Preset(host="http://127.0.0.1:11434", key_variables=("OLLAMA_API_KEY",), needs_key=False),
-    "sim": Preset(host="http://127.0.0.1", needs_key=False, prefill=Prefill()),
+    "sim": Preset(host="http://127.0.0.1", needs_key=False, prefill=Prefill(), simulated=True),
 }

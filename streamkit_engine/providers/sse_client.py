@@ -2,29 +2,35 @@
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from typing import Any, Self
 from urllib.parse import urlsplit
 
 import anyio
+from msgspec.structs import replace
 
 from ..adapters import SSEDecoder
-from ..attempts import Policy, Resumable
-from ..intake import Intake
-from ..joins import Way
 from ..policies import Limits, Retry, Timeouts
-from ..routes import Attempt, Plan, Route
-from ..source import Sink, Source
+from ..resume.attempt import Attempt, LiveAttempt
+from ..resume.joins import JoinKind
+from ..resume.resumable import Resumable
+from ..resume.route import Plan, Route, make_policy
+from ..resume.source import Sink, Source
+from ..runtime.json import snapshot
 from . import exchange
-from .endpoint import encode, secrets_in
-from .transfer import Request, header_lines
-from .transport import Transport
+from .credentials import Credentials
+from .curl.transfer import Connection, Request
+from .curl.transport import Transport
+from .endpoint import encode
 
 
 class SSEClient(anyio.AsyncContextManagerMixin):
-    """For a gateway of your own. Its events are read as `from_sse` reads them."""
+    """Streams from any server-sent-events endpoint, such as a gateway of your own. Use it with `async with`.
+
+    Events are read as `from_sse` reads them. If the server sends ids, a cut stream is re-attached with
+    `Last-Event-ID`. The options are those of `Client`.
+    """
 
     def __init__(
         self,
@@ -38,11 +44,15 @@ class SSEClient(anyio.AsyncContextManagerMixin):
     ) -> None:
         exchange.check_url(base_url, "the base URL")
         self._base = urlsplit(base_url)
-        self._headers = header_lines({"Accept": "text/event-stream", **(headers or {})})
-        self._own_headers = dict(headers or {})
+        self._headers = dict(headers or {})
+        self._credentials(base_url)  # checks the headers
         self._limits = limits or Limits()
-        self._policy = Policy(retry or Retry(), timeouts or Timeouts(), None, on_retry)
-        self._transport = Transport(connect_timeout=self._policy.timeouts.connect, http2=False, batch=True)
+        self._policy = make_policy(retry, timeouts, None, on_retry)
+        self._connection = Connection(timeout=self._policy.timeouts.connect)
+        self._transport = Transport()
+
+    def _credentials(self, url: str) -> Credentials:
+        return Credentials(url, self._headers, {"Accept": "text/event-stream"})
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
@@ -57,9 +67,12 @@ class SSEClient(anyio.AsyncContextManagerMixin):
             query="&".join(filter(None, (base.query, query))),
         ).geturl()
         exchange.check_url(url, "the path")
-        request = Request(url, self._headers, None if json is None else encode(json))
+        request = Request(url, None if json is None else encode(json), self._connection)
         # A journal stores this, and a query may hold a key.
-        asked = {"path": f"{under}?{sha256(query.encode()).hexdigest()}" if query else under, "json": json}
+        asked = {
+            "path": f"{under}?{sha256(query.encode()).hexdigest()}" if query else under,
+            "json": snapshot(json),
+        }
         return _SSESource(self, request, asked, partial(SSEDecoder, **reading))
 
 
@@ -67,7 +80,6 @@ class _SSESource(Resumable):
     def __init__(
         self, client: SSEClient, http: Request, asked: Any, decoder: Callable[[], SSEDecoder]
     ) -> None:
-        super().__init__(client._policy)
         self.client, self.http, self.new_decoder, self._asked = client, http, decoder, asked
 
     @property
@@ -82,7 +94,7 @@ class _SSERoute(Route):
     may_race = False  # its requests share one decoder
 
     def __init__(self, source: _SSESource) -> None:
-        self.limits = source.client._limits
+        self.limits, self.policy = source.client._limits, source.client._policy
         self._source = source
         self._decoder = source.new_decoder()
 
@@ -94,14 +106,14 @@ class _SSERoute(Route):
         request = self._source.http
         if not self._resumes():
             self._decoder = self._source.new_decoder()
-            return Plan(Way.RESTART, partial(self._stream, request))
+            return Plan(JoinKind.RESTART, partial(self._stream, request))
         self._decoder.reattach()
         request = replace(request, headers=[*request.headers, f"Last-Event-ID: {self._decoder.cursor}"])
-        return Plan(Way.REATTACH, partial(self._stream, request))
+        return Plan(JoinKind.REATTACH, partial(self._stream, request))
 
-    async def _stream(self, request: Request, intake: Intake, deadline: float) -> None:
+    async def _stream(self, request: Request, attempt: LiveAttempt) -> None:
         client = self._source.client
-        secrets = secrets_in(request.url, client._own_headers)
+        credentials = client._credentials(request.url)
         await exchange.stream(
-            client._transport, request, self._decoder, intake, secrets, resumes=self._resumes
+            client._transport, request, self._decoder, attempt, credentials, resumes=self._resumes
         )

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from ..resume.memo import Key
 
-def approval_key(id: str) -> str:
-    """The key for `Stream.tell` that answers the approval `id`."""
-    return f"approval:{id}"
+
+def approval_key(id: str) -> Key[object]:
+    """Where the answer to the approval `id` is kept. Anyone may have told it, so it can be any JSON data."""
+    return Key(f"approval:{id}", object)
 
 
 def decision(approved: bool, reason: str | None = None) -> dict[str, Any]:

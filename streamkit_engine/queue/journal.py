@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import msgspec
 
 from ..chunks import Chunk
-from ..status import Status
+from ..state import Status
 
 
 class Claim(msgspec.Struct, frozen=True):

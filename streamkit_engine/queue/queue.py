@@ -12,14 +12,17 @@ from typing import Any, Self, TypedDict, Unpack
 import anyio
 from anyio.abc import TaskGroup
 
-from ..attempts import as_source
 from ..chunks import Chunk, Usage, join_adjacent
 from ..errors import ConfigError
-from ..source import Factory, Source
-from ..status import Status
-from ..tasks import task_group
+from ..resume.resumable import as_source
+from ..resume.source import Factory, Source
+from ..runtime.json import snapshot
+from ..runtime.tasks import task_group
+from ..state import Status
 from .budget import Budget, Spending
 from .journal import Journal
+from .life import QueuedStream
+from .recorder import Recorder
 from .scheduler import Scheduler
 from .slots import Slots
 from .statistics import Statistics, Tally
@@ -42,11 +45,21 @@ class Options(TypedDict, total=False):
 
 
 class StreamQueue(anyio.AsyncContextManagerMixin):
-    """Runs sources, at most `concurrency` at a time (None: no cap).
+    """Runs many sources, at most `concurrency` at a time. Use it with `async with`.
 
-    Leaving the block waits for them; an exception aborts them. One stream's failure never touches
-    another, but an exception in a callback leaves the block. `on_chunk` must be a plain function;
-    the other callbacks may be async.
+    Leaving the block waits for them; an exception aborts them. One stream's failure never touches another,
+    but an exception in a callback leaves the block.
+
+    Args:
+        concurrency: The most streams that run at once. None is no cap.
+        max_pending: How many may wait for a slot before `submit` waits too.
+        on_flush: Called once a tick (33 ms) with an `Update` for each stream that changed.
+        on_chunk: Called with the stream and each chunk, as it is read. Unlike the others, it cannot be async.
+        on_done: Called with a stream that has finished well.
+        on_error: Called with a stream that has failed.
+        journal: Stores the streams, so that a later run reuses finished answers and carries on the rest.
+        budget: Limits on tokens, for each stream and for all.
+        telemetry: Record OpenTelemetry spans and metrics.
     """
 
     def __init__(
@@ -74,12 +87,12 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
         self._on_end = {Status.DONE: on_done, Status.ERROR: on_error}
         self._journal, self._budget, self._telemetry = journal, budget, telemetry
         self._tally = Tally()
-        self._ticks: list[Tick[Stream]] = []
+        self._ticks: list[Tick[Any]] = []
         self._numbers = itertools.count(1)
         self._submitters = anyio.Lock(fast_acquire=True)
         self._callbacks_running = 0
         self._unheard: deque[tuple[Stream, list[Chunk]]] = deque()
-        self._active: Scheduler | None = None
+        self._active: Scheduler[QueuedStream] | None = None
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
@@ -95,11 +108,13 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
             finally:
                 await self._close(scheduler)
 
-    def _assemble(self, tasks: TaskGroup) -> Scheduler:
-        scheduler = Scheduler(tasks, self._slots, self._tally, self._journal)
+    def _assemble(self, tasks: TaskGroup) -> Scheduler[QueuedStream]:
+        recorder = None if self._journal is None else Recorder(self._journal, QueuedStream.taken_over)
+        scheduler = Scheduler(tasks, self._slots, self._tally, recorder)
         scheduler.on_finished.append(self._call_on_end)
-        if scheduler.recorder:
-            self._ticks.append(scheduler.recorder.tick)
+        if recorder:
+            self._ticks.append(recorder.tick)
+            tasks.start_soon(recorder.claims.run)
         if self._on_flush:
             self._ticks.append(flush := Tick(self._flush))
             scheduler.listeners += (flush.add,)
@@ -125,21 +140,31 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
             else:
                 return
 
-    async def _close(self, scheduler: Scheduler) -> None:
+    async def _close(self, scheduler: Scheduler[QueuedStream]) -> None:
         """The journal goes first: the endings that it stores are the flush's last updates."""
         try:
-            scheduler.close()
+            # No outer cancellation reaches a stream's task, so each is stopped here.
+            scheduler.open = False
+            for stream in list(scheduler.unfinished.values()):
+                stream.hand_over()
+            for stream in scheduler.working:
+                stream.stop_cleaning_up()
             for tick in self._ticks:
                 with anyio.move_on_after(_LAST_FLUSH, shield=True):
                     while tick.busy:
                         await tick.rush()
-                scheduler.abort_unstored()
+                for stream in list(scheduler.unfinished.values()):
+                    if scheduler.recorder:
+                        scheduler.recorder.forget(stream)
+                    stream.abort_unstored()
         finally:
+            if scheduler.recorder:
+                scheduler.recorder.claims.close()
             for tick in self._ticks:
                 tick.stop()
 
     @property
-    def _scheduler(self) -> Scheduler:
+    def _scheduler(self) -> Scheduler[QueuedStream]:
         if self._active is None:
             raise RuntimeError("enter the queue first: `async with StreamQueue() as queue:`")
         return self._active
@@ -168,15 +193,15 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
         scheduler, source = self._scheduler, as_source(source)
         if not isinstance(priority, int | float) or math.isnan(priority):
             raise ConfigError(f"priority must be a number; got {priority!r}")
-        if scheduler.recorder and request is None:
-            request = source.request
+        if scheduler.recorder:
+            request = source.request if request is None else snapshot(request)
             if request is None and id is None:
                 raise ConfigError("with a journal, a source of your own needs an id= to be found again by")
         while id is None:
             id = f"stream-{next(self._numbers)}"
             id = None if id in scheduler.unfinished else id
-        stream = Stream(scheduler, id, source, priority, request, copy_context())
-        scheduler.add(stream)
+        stream = QueuedStream(scheduler, id, source, priority, request, copy_context())
+        stream.line_up()
         return stream
 
     async def submit(
@@ -202,25 +227,27 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
         return self._scheduler.unfinished.get(id)
 
     def abort(self, id: str) -> bool:
-        """Returns whether there was such an unfinished stream."""
+        """Stop the stream with this id. Returns whether there was such an unfinished stream."""
         if stream := self.get(id):
             stream.abort()
         return stream is not None
 
     def abort_all(self) -> None:
+        """Stop every unfinished stream, and close their connections."""
         for stream in self.streams:
             stream.abort()
 
     def hand_over(self, id: str) -> None:
         """Abort a stream here, but leave it unfinished in the journal for a later run to carry on."""
-        if stream := self.get(id):
-            self._scheduler.hand_over(stream)
+        if stream := self._scheduler.unfinished.get(id):
+            stream.hand_over()
 
     def as_completed(self, streams: Iterable[Stream] | None = None) -> AsyncIterator[Stream]:
         """Each of `streams` once it has finished. By default: all that finish from now until none is left."""
         return _Completions(self._scheduler, streams)
 
     def statistics(self) -> Statistics:
+        """Counts by status, retries by cause, tokens spent and timings, as they stand now."""
         return self._tally.snapshot([lag for tick in self._ticks for lag in tick.lags])
 
     async def _flush(self, changes: dict[Stream, list[Chunk]]) -> None:
@@ -271,11 +298,12 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
         assert scheduler.spending
         # A reply's usage comes with its end. What is whole and paid for is not thrown away.
         if (error := scheduler.spending.add(stream, chunks)) and not (chunks and type(chunks[-1]) is Usage):
-            scheduler.fail(stream, error)
+            assert isinstance(stream, QueuedStream)
+            stream.fail(error)
 
 
 class _Completions:
-    def __init__(self, scheduler: Scheduler, streams: Iterable[Stream] | None) -> None:
+    def __init__(self, scheduler: Scheduler[QueuedStream], streams: Iterable[Stream] | None) -> None:
         given = None if streams is None else list(streams)
         self._scheduler = scheduler
         self._ready = ready = deque(stream for stream in given or () if stream.status.finished)

@@ -1,34 +1,46 @@
-"""Keep a journal up to date: one write a tick for all streams."""
+"""Keep a journal up to date: one write a tick for all streams.
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+- The journal gets one call at a time, and writes go in order. After one has failed no other is made, since it
+  would leave a gap.
+- A stream's end is stored before it is reported.
+- A claim waits until the last write of any earlier run with the same id is stored.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Generic
 
 import anyio
-from anyio.abc import TaskGroup
+import msgspec
 
 from ..chunks import Chunk, join_adjacent
-from ..status import Status
-from ..tasks import Signal
+from ..resume.memo import Memo
+from ..runtime.batcher import Batcher
+from ..runtime.tasks import Signal
+from ..state import Status
 from .journal import Claim, Entry, Journal
-from .stream import Stream
+from .stream import S
 from .tick import Tick
 
 # A stream that stopped with no ending to store was handed over, and is still to do.
 _UNFINISHED = {status: Status.PENDING if status.finished else status for status in Status}
 
 
-class Recorder:
-    def __init__(self, journal: Journal, tasks: TaskGroup, on_lost: Callable[[Stream], None]) -> None:
-        self.tick: Tick[Stream] = Tick(self._write)
+class _Closed(Exception):
+    """The queue is ending, so a claim gets no answer."""
+
+
+class Recorder(Generic[S]):
+    """`on_lost` is called for a stream whose write was refused, because another process now owns it."""
+
+    def __init__(self, journal: Journal, on_lost: Callable[[S], None]) -> None:
+        self.tick: Tick[S] = Tick(self._write)
+        self.claims = Batcher(self._claim_for_all, _Closed())
         self._journal = journal
-        self._tasks = tasks
         self._on_lost = on_lost
         self._one_call = anyio.Lock(fast_acquire=True)
-        self._claims: dict[str, tuple[Claim, list[Entry | None]]] = {}
-        self._claimed = Signal()
-        self._memos: dict[Stream, dict[str, Any]] = {}
-        self._endings: dict[Stream, tuple[Status, Callable[[], None]]] = {}
+        self._memos: dict[S, Memo] = {}
+        self._endings: dict[S, tuple[Status, Callable[[], None]]] = {}
         self._leaving: dict[str, int] = {}  # by id, the write that holds the last of a run that was stopped
         self._failed = False
         self._writes_begun = 0
@@ -36,29 +48,17 @@ class Recorder:
         self._written = Signal()
 
     async def claim(self, claim: Claim) -> Entry | None:
-        """Streams that start together share one call, made by a task that none of them can cancel."""
+        """Streams that start together share one call."""
         while claim.id in self._leaving:  # or the old run's text would land in the new one
             await self._written.wait()
-        await (
-            anyio.lowlevel.checkpoint_if_cancelled()
-        )  # a stopped run must not displace its successor's claim
-        if not self._claims:
-            self._tasks.start_soon(self._claim_for_all)
-        answer: list[Entry | None] = []
-        self._claims[claim.id] = (claim, answer)
-        while not answer:  # none comes from a journal that has failed, and that ends the queue
-            await self._claimed.wait()
-        return answer[0]
+        with self._first_failure_only(), suppress(_Closed):
+            return await self.claims.ask(claim, claim.id)
+        await anyio.sleep_forever()  # the queue is ending, and will stop this stream
+        return None
 
-    async def _claim_for_all(self) -> None:
-        await anyio.lowlevel.checkpoint()  # let them gather
+    async def _claim_for_all(self, claims: Sequence[Claim]) -> Sequence[Entry | None]:
         async with self._one_call:
-            claims, self._claims = self._claims.values(), {}
-            with self._first_failure_only():
-                found = await self._journal.claim([claim for claim, _ in claims])
-                for (_, answer), entry in zip(claims, found, strict=True):
-                    answer.append(entry)
-        self._claimed.notify()
+            return await self._journal.claim(claims)
 
     @contextmanager
     def _first_failure_only(self) -> Iterator[None]:
@@ -70,40 +70,37 @@ class Recorder:
                 self._failed = True
                 raise
 
-    def listen(self, stream: Stream, chunks: list[Chunk]) -> None:
-        if stream._recorded and not stream._ending:
-            self.tick.add(stream, chunks)
-
-    def leave(self, stream: Stream) -> None:
-        """Take no more of the stream's changes. Those that were taken are still written."""
-        stream._recorded = False
+    def leave(self, stream: S) -> None:
+        """No more of the stream's changes will come. Those that were taken are still written."""
         if (last := self._writes_begun + self.tick.holds(stream)) > self._writes_done:
             self._leaving[stream.id] = max(last, self._leaving.get(stream.id, 0))
 
-    def forget(self, stream: Stream) -> None:
+    def forget(self, stream: S) -> None:
         """Drop all of the stream that is not yet written."""
         self.tick.discard(stream)
         self._memos.pop(stream, None)
         self._endings.pop(stream, None)
 
-    def remember(self, stream: Stream, key: str, value: Any) -> None:
-        self._memos.setdefault(stream, {})[key] = value
+    def remember(self, stream: S, key: str, value: Any) -> None:
+        self._memos.setdefault(stream, {})[key] = (
+            msgspec.to_builtins(value) if isinstance(value, msgspec.Struct) else value
+        )
         self.tick.add(stream, [])
 
-    def end(self, stream: Stream, status: Status, chunks: list[Chunk], report: Callable[[], None]) -> None:
+    def end(self, stream: S, status: Status, chunks: list[Chunk], report: Callable[[], None]) -> None:
         """Store the end of a stream, and only then `report` it."""
         self._endings[stream] = (status, report)
         self.tick.add(stream, chunks)
         self.tick.hurry()
 
-    async def persist(self, stream: Stream) -> None:
+    async def persist(self, stream: S) -> None:
         needed = self._writes_begun + 1
         self.tick.add(stream, [])
         self.tick.hurry()
         while self._writes_done < needed:
             await self._written.wait()
 
-    async def _write(self, changes: dict[Stream, list[Chunk]]) -> None:
+    async def _write(self, changes: dict[S, list[Chunk]]) -> None:
         if self._writes_done < self._writes_begun:  # one has failed, and what follows it would leave a gap
             return
         self._writes_begun += 1

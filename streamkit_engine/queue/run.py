@@ -1,27 +1,31 @@
 """One run of a stream: the sink that its source writes to."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import anyio
 
 from ..chunks import Chunk, Done, Usage
-from ..source import Sink
-from ..status import Status
+from ..resume.memo import Key
+from ..resume.source import Sink
+from ..state import Status
+from .scheduler import Scheduler
 from .stream import Stream
 
-if TYPE_CHECKING:
-    from .scheduler import Scheduler
+T = TypeVar("T")
 
 
 class Run(Sink):
     """Once it is stopped, whatever its source still says is dropped."""
 
-    __slots__ = ("_awaits_first", "_scheduler", "_stream", "has_slot", "scope")
+    __slots__ = ("_awaits_first", "_on_done", "_scheduler", "_stream", "has_slot", "left_to_others", "scope")
 
-    def __init__(self, scheduler: "Scheduler", stream: Stream) -> None:
-        super().__init__(stream.id, stream.state, scheduler.turns)
-        self.memo = stream._memo
+    def __init__(self, scheduler: Scheduler[Any], stream: Stream, on_done: Callable[[Done], None]) -> None:
+        super().__init__(stream.id, stream.state, scheduler.slices)
+        self.memo = stream.memo
+        self.left_to_others = False
+        self._on_done = on_done
         # Only `stop` cancels it, so a source that unwinds can tell a hand-over from an abort.
         self.scope = anyio.CancelScope(shield=True)
         self.has_slot = True
@@ -38,7 +42,7 @@ class Run(Sink):
             return
         stream = self._stream
         self.state.apply(chunks)
-        for listener in stream._listeners:
+        for listener in stream.listeners:
             listener(stream, chunks)
         if self._awaits_first and chunks and type(chunks[0]) is not Usage:
             self._awaits_first = False
@@ -47,7 +51,7 @@ class Run(Sink):
     def finish(self, done: Done) -> None:
         if not self.stopped:
             self.stopped = True
-            self._scheduler.end(self._stream, Status.DONE, done)
+            self._on_done(done)
 
     def under_way(self) -> None:
         if not self.stopped:
@@ -55,18 +59,18 @@ class Run(Sink):
             stream.attempts = self.attempts
             if stream.timings.started is None:
                 stream.timings.started = self._scheduler.clock()
-            self._scheduler.set_status(stream, Status.STREAMING)
+            self._scheduler.publish(stream, Status.STREAMING)
 
     def retrying(self, error: BaseException) -> None:
         if not self.stopped:
             self._scheduler.tally.retried(error)
-            self._scheduler.set_status(self._stream, Status.RETRYING)
+            self._scheduler.publish(self._stream, Status.RETRYING)
 
-    def remember(self, key: str, value: Any) -> None:
+    def remember(self, key: Key[T], value: T | None) -> None:
         if self.stopped:
-            self.memo = {**self.memo, key: value}
+            self.memo = {**self.memo, key.name: value}
         else:
-            self._scheduler.remember(self._stream, key, value)
+            self._stream.tell(key.name, value)
 
     async def persist(self) -> None:
         if self._scheduler.recorder and not self.stopped:  # or it would mark a stored ending as pending
@@ -74,15 +78,19 @@ class Run(Sink):
         if self.stopped:  # perhaps by the journal itself: the caller must not go on to act
             await anyio.sleep_forever()
 
-    async def receive(self, key: str) -> Any:
-        scheduler = self._scheduler
-        if key not in self.memo:
-            scheduler.release(self)
-            while key not in self.memo:
-                await self._stream._changed.wait()
+    async def receive(self, key: Key[Any]) -> None:
+        if key.name not in self.memo:
+            self.release_slot()
+            while key.name not in self.memo:
+                await self._stream.changed.wait()
         if not self.has_slot:  # another wait may have given it up
             await self._regain_slot()
-        return self.memo[key]
+
+    def release_slot(self) -> None:
+        if self.has_slot:
+            self.has_slot = False
+            self._scheduler.slots.taken -= 1
+        self._scheduler.fill()
 
     async def _regain_slot(self) -> None:
         granted = anyio.Event()
@@ -102,5 +110,4 @@ class Run(Sink):
 
     @property
     def handed_over(self) -> bool:
-        stream = self._stream
-        return self._scheduler.recorder is not None and not (stream._recorded or stream._again)
+        return self.left_to_others

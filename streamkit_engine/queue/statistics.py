@@ -6,9 +6,9 @@ from typing import Self
 
 import msgspec
 
+from ..adapters.failures import cause_of
 from ..chunks import Usage
-from ..policies.failures import cause_of
-from ..status import Status
+from ..state import Status
 from .stream import Stream
 
 _SAMPLES = 4096
@@ -61,12 +61,11 @@ class Tally:
     def first_token(self, seconds: float) -> None:
         self._first_tokens.append(seconds)
 
-    def finished(self, stream: Stream) -> None:
-        self._usage += stream.usage - stream._counted
-        stream._counted = stream.usage
+    def finished(self, stream: Stream, spent: Usage) -> None:
+        self._usage += spent
         first, last = stream.timings.first_chunk, stream.timings.finished
         if stream.status is Status.DONE and first is not None and last is not None and last > first:
-            self._speeds.append((stream.usage.output_tokens or stream.state.text_tokens) / (last - first))
+            self._speeds.append(stream.state.generated_tokens / (last - first))
 
     def snapshot(self, lags: Collection[float]) -> Statistics:
         return Statistics(

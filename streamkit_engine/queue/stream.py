@@ -1,26 +1,24 @@
 """The handle to one stream, and the ways to read it."""
 
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self, TypeVar
 
 import msgspec
 
 from ..chunks import Approval, Chunk, Error, Usage
 from ..errors import Aborted
 from ..messages import Message, ToolCall
-from ..source import Source
-from ..state import StreamState
-from ..status import Status
-from ..tasks import Signal
+from ..resume.ledger import AttemptRecord, history
+from ..resume.memo import Memo
+from ..resume.source import Source
+from ..runtime.tasks import Signal
+from ..state import Status, StreamState
 from .approval import approval_key, decision
 
-if TYPE_CHECKING:
-    from .run import Run
-    from .scheduler import Scheduler
-    from .slots import Place
-
+S = TypeVar("S", bound="Stream")
 Listener = Callable[["Stream", list[Chunk]], None]
 
 
@@ -33,7 +31,7 @@ class Update(msgspec.Struct, frozen=True, gc=False):
 
 
 class Result(msgspec.Struct, frozen=True):
-    """A whole answer."""
+    """A whole answer, from `Stream.result()`."""
 
     text: str
     reasoning: str
@@ -50,6 +48,8 @@ class Result(msgspec.Struct, frozen=True):
     """The turn to send back in the next request."""
     output: Any = None
     """The validated object, for an agent with an `output_type`."""
+    history: list[AttemptRecord] = []
+    """Each attempt: its endpoint, model, times, tokens and outcome."""
 
 
 class Timings(msgspec.Struct, gc=False):
@@ -61,51 +61,41 @@ class Timings(msgspec.Struct, gc=False):
     finished: float | None = None
 
 
-class Stream:
-    """One answer on its way. Partial text survives an error and an abort."""
+class Stream(ABC):
+    """One answer on its way, as `StreamQueue.enqueue` and `open_stream` give it.
 
-    def __init__(
-        self,
-        scheduler: "Scheduler",
-        id: str,
-        source: Source,
-        priority: float,
-        request: Any,
-        context: Context,
-    ) -> None:
+    Iterate over it for chunks, or `await wait()` and then call `result()`. Its partial text survives an error
+    and an abort.
+    """
+
+    def __init__(self, id: str, source: Source, context: Context, listeners: tuple[Listener, ...]) -> None:
         self.id = id
         self.status = Status.PENDING
         self.attempts = 0
+        """How many requests have been made for it."""
         self.error: BaseException | None = None
+        """Why it failed, if its status is `error`."""
         self.state = StreamState()
         """The reducer's whole view: attachments, sources, and calls that the provider ran."""
         self.timings = Timings()
         self.source = source
-        # The rest belongs to the scheduler.
-        self._scheduler = scheduler
-        self._priority = priority
-        self._request = request
-        self._context = context
-        self._listeners: tuple[Listener, ...] = scheduler.listeners
-        self._changed = Signal()
-        self._memo: dict[str, Any] = {}
-        self._place: Place | None = None
-        self._run: Run | None = None
-        self._ending = False  # its end is on the way to the journal
-        self._again = False  # restart once the old run has cleaned up
-        self._restarted = False
-        self._recorded = False  # the journal takes its changes
-        self._counted = self.state.usage  # the part that is in the statistics already
+        self.context = context
+        """The context variables of whoever enqueued it."""
+        self.listeners = listeners
+        self.memo: Memo = {}
+        self.changed = Signal()
 
     def __repr__(self) -> str:
         return f"<Stream {self.id!r} {self.status}>"
 
     @property
     def text(self) -> str:
+        """The answer so far."""
         return self.state.text
 
     @property
     def reasoning(self) -> str:
+        """The model's thinking so far."""
         return self.state.reasoning
 
     @property
@@ -115,53 +105,63 @@ class Stream:
 
     @property
     def usage(self) -> Usage:
+        """The tokens spent so far, over all attempts."""
         return self.state.usage
 
     @property
     def finish_reason(self) -> str | None:
+        """Why the model stopped, such as `stop` or `length`. None until the stream is done."""
         return self.state.done.finish_reason if self.state.done else None
 
+    @property
+    def history(self) -> list[AttemptRecord]:
+        """Its attempts that have ended: for each, the endpoint, model, times, tokens and outcome."""
+        return history(self.memo, self.attempts)
+
+    @abstractmethod
     def abort(self) -> None:
         """Stop the stream and close its connection. It does nothing to a finished stream."""
-        self._scheduler.abort(self)
 
+    @abstractmethod
     def restart(self) -> None:
         """Drop the answer, finished or not, and ask again. Consumers get a `Rewind`."""
-        self._scheduler.restart(self)
 
+    @abstractmethod
     def tell(self, key: str, value: Any) -> None:
         """Give JSON data to a source that waits for `key`, or will."""
-        self._scheduler.remember(self, key, value)
 
     @property
+    @abstractmethod
     def waiting(self) -> bool:
-        """It has given up its slot to wait for a `tell`."""
-        return self._run is not None and not self._run.has_slot
+        """It has given up its slot to wait for an approval, or for another `tell`."""
 
     @property
     def approvals(self) -> list[Approval]:
         """Those that wait for `approve` or `deny`."""
         asked = () if self.status.finished else self.state.attachments
-        return [each for each in asked if type(each) is Approval and approval_key(each.id) not in self._memo]
+        return [
+            each for each in asked if type(each) is Approval and approval_key(each.id).name not in self.memo
+        ]
 
     def approve(self, approval: Approval | str) -> None:
         """Say yes to an `Approval`, given as itself or by its id. The first answer stands."""
         self._decide(approval, decision(True))
 
     def deny(self, approval: Approval | str, reason: str | None = None) -> None:
+        """Say no to an `Approval`. The model is told the `reason`. The first answer stands."""
         self._decide(approval, decision(False, reason))
 
     def _decide(self, approval: Approval | str, answer: Any) -> None:
         id = approval if isinstance(approval, str) else approval.id
         if not any(type(each) is Approval and each.id == id for each in self.state.attachments):
             raise ValueError(f"stream {self.id!r} has not asked for the approval {id!r}")
-        if approval_key(id) not in self._memo:
-            self.tell(approval_key(id), answer)
+        if (key := approval_key(id).name) not in self.memo:
+            self.tell(key, answer)
 
     async def wait(self) -> Self:
         """Wait until the stream has finished, in whatever way."""
         while not self.status.finished:
-            await self._changed.wait()
+            await self.changed.wait()
         return self
 
     def result(self) -> Result:
@@ -186,6 +186,7 @@ class Stream:
             done.summary,
             message,
             self.source.output(done),
+            self.history,
         )
 
     def __aiter__(self) -> "_Reader":
@@ -202,14 +203,14 @@ class _Reader:
 
         def listen(stream: Stream, more: list[Chunk]) -> None:
             chunks.extend(more)
-            stream._changed.notify()
+            stream.changed.notify()
 
         self._listen = listen
         # Ahead of those that may end or restart the stream, or it would hear that before the chunks.
-        stream._listeners = (listen, *stream._listeners)
+        stream.listeners = (listen, *stream.listeners)
 
     def __del__(self) -> None:
-        self._stream._listeners = tuple(each for each in self._stream._listeners if each is not self._listen)
+        self._stream.listeners = tuple(each for each in self._stream.listeners if each is not self._listen)
 
     def __aiter__(self) -> Self:
         return self
@@ -222,7 +223,7 @@ class _Reader:
                 if type(chunk) is not Error:
                     return chunk
             elif not stream.status.finished:
-                await stream._changed.wait()
+                await stream.changed.wait()
             elif stream.error is not None:
                 raise stream.error
             else:

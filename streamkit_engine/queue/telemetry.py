@@ -5,7 +5,7 @@ import time
 import anyio
 
 from ..errors import ConfigError
-from ..status import Status
+from ..state import Status
 from .stream import Stream
 
 try:
@@ -38,7 +38,7 @@ class Telemetry:
 
     def record(self, stream: Stream) -> None:
         # In the context of whoever enqueued the stream, so the span gets that parent.
-        stream._context.copy().run(self._record, stream)
+        stream.context.copy().run(self._record, stream)
 
     def _record(self, stream: Stream) -> None:
         started, first, finished = stream.timings.started, stream.timings.first_chunk, stream.timings.finished

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import anyio
 
 from ..chunks import Chunk
-from ..tasks import TICK, Signal, next_tick
+from ..runtime.tasks import TICK, Signal, next_tick
 
 _AFTER_READING = 0.002  # the transport reads on the same grid, and should go first
 _ROUNDING = 1e-6

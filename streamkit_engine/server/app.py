@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ..errors import ConfigError, JournalError
-from ..log import log
+from ..runtime.log import log
 from ..workers.service import IdConflict, Service
 from .access import Authorize, Guard, TokenGuard
 from .chat import ChatRoutes

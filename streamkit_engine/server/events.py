@@ -22,8 +22,7 @@ from ..chunks import Chunk, Done, Error, Rewind, Usage
 from ..errors import JournalError
 from ..journal.codec import encode
 from ..journal.store import Record
-from ..state import StreamState
-from ..status import Status
+from ..state import Status, StreamState
 from ..workers.service import Service
 from .wire import PRIVATE, EventStream
 

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ..journal.store import Summary
-from ..status import Status
+from ..state import Status
 from .context import Routes
 from .dashboard import dashboard_page
 from .ids import stored_id

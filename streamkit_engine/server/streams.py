@@ -8,10 +8,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ..batch.result_row import output_row
 from ..chunks import Approval
 from ..journal.store import Record
 from ..queue.approval import approval_key, decision
-from ..rows import output_row
 from ..state import StreamState
 from ..workers.params import FOR_ANYONE, check_params
 from ..workers.service import Job
@@ -95,7 +95,9 @@ class StreamRoutes(Routes):
         if all(asked.id != approval for asked in _approvals(record)):
             raise HTTPException(404, f"stream {id!r} has not asked for the approval {approval!r}")
         told = decision(answer.approved, answer.reason)
-        if not (_is_open(record, approval) and await self.service.tell(id, approval_key(approval), told)):
+        if not (
+            _is_open(record, approval) and await self.service.tell(id, approval_key(approval).name, told)
+        ):
             raise HTTPException(409, "this approval has been answered already, or its stream has finished")
         return Response(status_code=204)
 
@@ -119,4 +121,4 @@ def _approvals(record: Record) -> list[Approval]:
 
 
 def _is_open(record: Record, approval: str) -> bool:
-    return not record.entry.status.finished and approval_key(approval) not in (record.entry.memo or {})
+    return not record.entry.status.finished and approval_key(approval).name not in (record.entry.memo or {})

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..journal.codec import encode
-from ..tasks import task_group
+from ..runtime.tasks import task_group
 
 Body = TypeVar("Body")
 

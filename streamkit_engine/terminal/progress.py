@@ -9,7 +9,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from ..status import Status
+from ..state import Status
 from .escapes import one_line
 from .status import colour, symbol
 

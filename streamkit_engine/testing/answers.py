@@ -9,9 +9,7 @@ from .conversation import Refusal, Reply, Request, ToolCall
 from .options import Options
 from .seeding import seeded
 
-PROBE = "Count from 1 to 20, separated by commas."
-"""What a client asks to find out whether an endpoint continues a prefill."""
-_PROBE_ANSWER = ", ".join(map(str, range(1, 21)))
+_COUNTING = re.compile(r"\bcount from (\d{1,4}) (?:up )?to (\d{1,4})\b", re.IGNORECASE)
 
 _PROSE = """the a of and to in that with for over under near before after while every some each this river
 stone light morning harbour window garden signal letter engine winter market bridge forest lantern paper
@@ -68,8 +66,10 @@ def words(count: int, *seed: object) -> list[str]:
 
 
 def answer(options: Options, prompt: str) -> list[str]:
-    if prompt == PROBE:
-        return re.findall(r" ?\d+|,", _PROBE_ANSWER)
+    """Made-up words. The one thing that the model understands is a request to count from A to B."""
+    if counting := _COUNTING.search(prompt[:200]):
+        numbers = range(int(counting[1]), int(counting[2]) + 1)
+        return re.findall(r" ?\d+|,", ", ".join(map(str, numbers)))
     return words(options.tokens, options.seed, prompt)
 
 
@@ -85,8 +85,7 @@ def generate(options: Options, request: Request, id: str) -> Generation:
         elif options.prefill == "refuse":
             raise Refusal(400, "This model does not support assistant message prefill.")
         elif options.prefill != "ignore":
-            # The probe's prefix opens with words of the client's own.
-            _skip(generation, len(prefix.rpartition(": ")[2] if request.prompt == PROBE else prefix))
+            _skip(generation, _already_said(prefix, "".join(generation.text), request.prompt))
             echo = options.prefill == "echo"
     if request.max_tokens is not None and generation.deltas > request.max_tokens:
         _truncate(generation, request.max_tokens)
@@ -96,9 +95,17 @@ def generate(options: Options, request: Request, id: str) -> Generation:
     return generation
 
 
+def _already_said(prefix: str, whole: str, prompt: str) -> int:
+    """How much of the answer a prefill stands for. Counting goes on from its last number."""
+    said = re.search(r"\d+,?\s*$", prefix[-20:])
+    if said and _COUNTING.search(prompt[:200]) and (found := re.search(rf"\b{said[0]}", whole)):
+        return found.end()
+    return len(prefix)
+
+
 def _whole_reply(options: Options, request: Request, id: str) -> Generation:
     prompt = request.prompt
-    if prompt == PROBE:
+    if request.is_probe:
         return Generation(id, [], answer(options, prompt))
     reasoning = []
     if options.reasoning_tokens:

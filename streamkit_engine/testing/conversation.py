@@ -65,6 +65,8 @@ class Request:
     told_to_continue: bool = field(default=False, init=False)
     attempt: int = field(default=0, init=False)
     """Which request with this prompt it is, from 1."""
+    is_probe: bool = field(default=False, init=False)
+    """The client has marked it as its own, with an `X-Streamkit-Probe` header. Scripts do not apply to it."""
 
     def __post_init__(self) -> None:
         turns = self.messages

@@ -213,6 +213,7 @@ class Provider:
 
     def _identify(self, exchange: _Exchange, request: Request) -> None:
         prompt = exchange.record.prompt = request.prompt
+        request.is_probe = "x-streamkit-probe" in exchange.http.headers
         request.attempt = self._attempts.get(hash(prompt), 0) + 1
         if self._options.record:
             per_prompt = self._counts.requests_per_prompt

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from .answers import PROBE
 from .conversation import Request
 from .faults import CUTS, Fault, as_fault
 from .options import Options
@@ -12,7 +11,7 @@ from .seeding import seeded
 def choose_fault(options: Options, request: Request) -> Fault | None:
     if callable(options.faults):
         scripted = options.faults(request)
-    elif request.prompt == PROBE:  # a script is written for the job's prompts, not for the client's own
+    elif request.is_probe:  # a script is written for the job's prompts, not for the client's own
         return None
     elif request.attempt <= len(options.faults):
         scripted = options.faults[request.attempt - 1]

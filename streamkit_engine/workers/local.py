@@ -13,11 +13,11 @@ from ..agents.agent import Model
 from ..chunks import Error
 from ..errors import ConfigError
 from ..journal.codec import fingerprint
-from ..journal.store import Store
+from ..journal.store import Batch, Store
 from ..queue import StreamQueue
 from ..queue.journal import Claim, Entry
-from ..status import Status
-from ..tasks import Signal
+from ..state import Status
+from .following import Feed, Follower
 from .service import IdConflict, Job, WorkerInfo, output_tokens
 from .sources import SourceFactories, job_source
 
@@ -122,7 +122,13 @@ class LocalService(anyio.AsyncContextManagerMixin):
         return stored
 
     def follow(self, id: str, after: int = 0) -> AsyncIterator[Sequence[tuple[int, Entry]]]:
-        return _Follower(self.store, id, after, self._journal.writes.setdefault(id, _Writes()))
+        return Follower(self._journal.feeds.setdefault(id, Feed()), id, after, self._read)
+
+    async def _read(self, id: str, after: int) -> tuple[Batch, bool] | None:
+        if batch := await self.store.read(id, after):
+            return batch, batch[-1][1].status.finished
+        record = await self.store.get(id)
+        return ([], record.entry.status.finished and record.cursor <= after) if record else None
 
     async def workers(self) -> Sequence[WorkerInfo]:
         queue, statistics = self._queue, self._queue.statistics()
@@ -131,17 +137,11 @@ class LocalService(anyio.AsyncContextManagerMixin):
         return [WorkerInfo("local", len(running), queue.concurrency, statistics.retries, self._tokens)]
 
 
-class _Writes(Signal):
-    """Of one stream, for as long as anybody follows it."""
-
-    count = 0
-
-
 class _WatchedJournal:
     """The store as the queue sees it. It wakes the followers of the streams that are written."""
 
     def __init__(self, store: Store) -> None:
-        self.writes: WeakValueDictionary[str, _Writes] = WeakValueDictionary()
+        self.feeds: WeakValueDictionary[str, Feed] = WeakValueDictionary()
         self._store = store
         self._one_write = anyio.Lock(fast_acquire=True)
 
@@ -163,32 +163,6 @@ class _WatchedJournal:
     async def _write(self, entries: Sequence[Entry]) -> Collection[str]:
         refused = await self._store.write(entries)
         for entry in entries:
-            if writes := self.writes.get(entry.id):
-                writes.count += 1
-                writes.notify()
+            if feed := self.feeds.get(entry.id):
+                feed.changed()
         return refused
-
-
-class _Follower:
-    """Not a generator, which a timeout would end."""
-
-    def __init__(self, store: Store, id: str, after: int, writes: _Writes) -> None:
-        self._store, self._id, self._after, self._writes = store, id, after, writes
-        self._seen = -1
-        self._finished = False
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Sequence[tuple[int, Entry]]:
-        while not self._finished:
-            while self._seen == self._writes.count:
-                await self._writes.wait()
-            count = self._writes.count
-            if batch := await self._store.read(self._id, self._after):
-                self._seen, self._after, self._finished = count, batch[-1][0], batch[-1][1].status.finished
-                return batch
-            record = await self._store.get(self._id)
-            self._seen = count
-            self._finished = not record or (record.entry.status.finished and record.cursor <= self._after)
-        raise StopAsyncIteration

@@ -10,13 +10,13 @@ import anyio
 import msgspec
 
 from ..journal.codec import encode, fingerprint
-from ..journal.redis.items import Batch, to_told
+from ..journal.redis.items import to_told
 from ..journal.redis.journal import RETENTION
 from ..journal.redis.link import AT_ONCE
-from ..journal.store import Record
-from ..tasks import task_group
+from ..journal.store import Batch, Record
+from ..runtime.tasks import task_group
 from .fleet import Fleet
-from .following import News
+from .news import News
 from .service import IdConflict, Job, WorkerInfo
 from .sources import check_job
 

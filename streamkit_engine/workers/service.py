@@ -41,7 +41,7 @@ class WorkerInfo(msgspec.Struct, frozen=True):
 def output_tokens(statistics: Statistics, running: Iterable[Stream]) -> int:
     """Most providers report usage only at the end, so a running stream's is an estimate."""
     finished = statistics.usage.output_tokens + statistics.usage.unreported_tokens
-    return finished + sum(max(stream.usage.output_tokens, stream.state.text_tokens) for stream in running)
+    return finished + sum(stream.state.generated_tokens for stream in running)
 
 
 class Service(Protocol):

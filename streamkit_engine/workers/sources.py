@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 
 from ..agents.agent import Model
-from ..attempts import as_source
 from ..errors import ConfigError
-from ..source import Factory, Source
+from ..resume.resumable import as_source
+from ..resume.source import Factory, Source
 from .params import FOR_PROGRAMS, check_params
 from .service import Job
 

@@ -22,14 +22,14 @@ from ..journal.codec import fingerprint
 from ..journal.redis.items import told_values
 from ..journal.redis.journal import RETENTION
 from ..journal.store import Record
-from ..log import log
 from ..policies import Limits
 from ..queue import Stream, StreamQueue
 from ..queue.journal import Claim, Entry
-from ..source import Sink, Source
-from ..status import Status
-from ..tasks import TICK, task_group
-from .fleet import Batcher, Fleet
+from ..resume.source import Sink, Source
+from ..runtime.log import log
+from ..runtime.tasks import TICK, task_group
+from ..state import Status
+from .fleet import Fleet, batched
 from .service import Job, WorkerInfo, output_tokens
 from .shared_limits import FleetLimits
 from .sources import SourceFactories, job_source
@@ -44,7 +44,7 @@ _LAST_WRITES = 2.0
 class _Held:
     """A stream from its delivery on."""
 
-    ticket: str
+    task_key: str
     stream: Stream | None = None
     stored: Entry | None = None
     """What it goes on from, until the queue has claimed that."""
@@ -84,7 +84,7 @@ class Worker(anyio.AsyncContextManagerMixin):
         self._journal = self._fleet.journal
         self._journal.worker = self.name
         self._queue = StreamQueue(concurrency, journal=_QueueJournal(self))
-        self._takes = Batcher(self._take)
+        self._takes = batched(self._take)
         self._held: dict[str, _Held] = {}
         self._waiting = 0
         self._halted: str | None = None
@@ -142,13 +142,13 @@ class Worker(anyio.AsyncContextManagerMixin):
             return self._waiting + (0 if self._limits.halt() else 1)
         return self._waiting + self._concurrency
 
-    async def _deliver(self, id: str, ticket: str) -> bool:
+    async def _deliver(self, id: str, task_key: str) -> bool:
         """Run a stream if it falls to us. Returns whether its task is done with."""
         if held := self._held.get(id):
-            return held.ticket != ticket and held.stream is not None and not held.stream.status.finished
-        self._held[id] = held = _Held(ticket)
+            return held.task_key != task_key and held.stream is not None and not held.stream.status.finished
+        self._held[id] = held = _Held(task_key)
         try:
-            taken = await self._takes.ask((id, ticket))
+            taken = await self._takes.ask((id, task_key))
             if isinstance(taken, str) or self._leaving:
                 return bool(taken == "drop")
             stream = self._start(held, self._journal.hold(id, *taken[:2]), deaths=taken[2])

@@ -11,9 +11,8 @@ import requests
 import urllib3
 
 from streamkit_engine.adapters import from_openai
+from streamkit_engine.adapters.failures import classify, provider_error
 from streamkit_engine.errors import ConnectionLost, QuotaSpent, RateLimited
-from streamkit_engine.policies import classify
-from streamkit_engine.provider_errors import provider_error
 from streamkit_engine.testing import Simulator
 from tests.adapters.support import chat, fold, sse
 

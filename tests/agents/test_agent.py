@@ -171,12 +171,12 @@ async def test_a_yes_never_passes_to_another_call_or_run(simulator, pay, paid):
         await until(lambda: stream.approvals)
         (stale,) = stream.approvals
         stream.restart()
-        stream.tell(approval_key(stale.id), decision(True))
+        stream.tell(approval_key(stale.id).name, decision(True))
         asked = []
         async for chunk in stream:
             if type(chunk) is Approval:
                 asked.append(chunk.id)
-                stream.tell(approval_key(chunk.id), decision(True) if len(asked) == 1 else "yes")
+                stream.tell(approval_key(chunk.id).name, decision(True) if len(asked) == 1 else "yes")
     assert len({stale.id, *asked}) == 3
     assert paid == [1]
 

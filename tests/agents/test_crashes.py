@@ -6,8 +6,8 @@ import pytest
 
 from benchmarks.agents import kill_experiment
 from streamkit_engine import Agent, StreamState, ToolContext, open_stream, tool
+from streamkit_engine.batch.result_row import output_row
 from streamkit_engine.journal import SQLiteJournal
-from streamkit_engine.rows import output_row
 from tests.agents.support import Script, Tape, calling, client, run, until
 
 

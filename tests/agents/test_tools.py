@@ -72,6 +72,25 @@ def test_the_schema_comes_from_hints_and_the_docstring(doc):
     assert parameters["properties"]["days"] == {"type": "integer", "description": "How long.", "default": 3}
 
 
+@pytest.mark.parametrize(
+    "doc",
+    [
+        "Move.\n\nArgs:\n    x: One.\n\n        Two.\n    y: One. Two.\n    z: Last.\n\nReturns:\n    Nothing.",
+        "Move.\n\n:param x: One.\n\n    Two.\n:param y: One. Two.\n:param z: Last.\nReturns:\n    Nothing.",
+        "Move.\n\nParameters\n----------\nx, y : int\n    One.\n\n    Two.\nw : int\nz\n    Last.\n\n"
+        "Returns\n-------\nNothing.",
+    ],
+)
+def test_no_parameter_of_a_docstring_is_lost(doc):
+    def move(x: int, y: int, z: int, w: int): ...
+
+    move.__doc__ = doc
+    declared = tool(move).schema["function"]
+    described = [each.get("description") for each in declared["parameters"]["properties"].values()]
+    assert described == ["One. Two.", "One. Two.", "Last.", None]
+    assert declared["description"] == "Move.\n\n" + doc[doc.index("Returns") :]
+
+
 @pytest.mark.anyio
 async def test_arguments_become_the_users_own_types():
     got = []

@@ -9,8 +9,8 @@ import pytest
 from rich.console import Console
 
 from streamkit_engine import Client
+from streamkit_engine.bench.load import Level, Load, run_level
 from streamkit_engine.cli import main
-from streamkit_engine.cli.bench.load import Level, Load, run_level
 from streamkit_engine.cli.bench.report import print_report
 
 

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import pytest
 
 from streamkit_engine import Client, ConfigError, Message, Rewind, SSEClient, StreamQueue
+from streamkit_engine.adapters.failures import provider_error
 from streamkit_engine.errors import AuthFailed, ConnectFailed, ProviderError
 from streamkit_engine.journal import SQLiteJournal
-from streamkit_engine.provider_errors import provider_error
-from streamkit_engine.providers import poller, transport
-from streamkit_engine.providers.poller import PortablePoller
+from streamkit_engine.providers.curl import poller, transport
+from streamkit_engine.providers.curl.poller import PortablePoller
 from streamkit_engine.testing import Fault
 from tests.client.asking import FORMATS, ask, client
 from tests.client.test_transport import serving

@@ -19,7 +19,7 @@ from tenacity import stop_after_attempt
 
 from streamkit_engine import Client, Retry, StreamQueue, open_stream
 from streamkit_engine.errors import ConnectFailed, Unavailable
-from streamkit_engine.providers import handshakes
+from streamkit_engine.providers.curl import handshakes
 from tests.client.asking import QUICKLY
 from tests.scripts import finished
 
@@ -249,7 +249,7 @@ async def test_requests_on_pooled_connections_pass_their_turn_on_at_once(monkeyp
 
 
 async def test_a_request_that_waits_for_a_descriptor_ends_with_its_client(monkeypatch):
-    monkeypatch.setattr("streamkit_engine.providers.transport._connection_capacity", lambda: 1)
+    monkeypatch.setattr("streamkit_engine.providers.curl.transport._connection_capacity", lambda: 1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         async with StreamQueue() as queue, Client("openai:m", base_url=url) as llm:

@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from streamkit_engine import Done, StreamQueue, Text
-from streamkit_engine.collector import fewer_collections
+from streamkit_engine.runtime.collector import fewer_collections
 
 pytestmark = pytest.mark.anyio
 
@@ -38,6 +38,22 @@ async def test_the_ticks_of_a_crowd_set_off_no_collections(usual):
             await stream.wait()
         assert gc.get_stats() == before
     assert gc.get_threshold() == usual
+
+
+async def test_the_threshold_drops_again_once_the_crowd_has_gone(usual):
+    go = anyio.Event()
+
+    async def source():
+        await go.wait()
+        yield Done()
+
+    async with StreamQueue(None) as queue:
+        for _ in range(300):
+            queue.enqueue(source)
+        assert gc.get_threshold() > usual
+        go.set()
+        await anyio.wait_all_tasks_blocked()
+        assert gc.get_threshold() == usual
 
 
 async def test_a_few_streams_leave_the_collector_alone(usual):

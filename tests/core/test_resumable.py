@@ -25,8 +25,9 @@ from streamkit_engine import (
 )
 from streamkit_engine.adapters import from_openai
 from streamkit_engine.errors import ProviderError, RateLimited, StreamTimeout
-from streamkit_engine.joins import Join, Way
-from streamkit_engine.source import Sink, Turns
+from streamkit_engine.resume.joins import Join, JoinKind
+from streamkit_engine.resume.source import Sink
+from streamkit_engine.runtime.slices import TimeSlices
 from tests.adapters.support import chat, sse
 from tests.scripts import answer, finished, in_turn, script, shown
 
@@ -95,7 +96,7 @@ def joined(way, old, deltas):
             seen.extend(chunks)
             super().push(chunks)
 
-    join = Join(Recording("x", StreamState(seen), Turns()), way)
+    join = Join(Recording("x", StreamState(seen), TimeSlices()), way)
     for delta in deltas:
         join.push([Text(delta)])
     done = join.close(Done())
@@ -108,12 +109,12 @@ def test_every_join_gives_the_one_right_text_at_any_split():
         old, new = ("".join(chance.choices("ab \n", k=chance.randint(0, 9))) for _ in range(2))
         old = "c" + old
         for way, sent, right in [
-            (Way.RESTART, "c" + new, "c" + new),
-            (Way.ECHO, old.rstrip() + new, old.rstrip() + new),
-            (Way.APPEND, new, old + new),
-            (Way.PREFILL, new, old.rstrip() + new),
-            (Way.UNCHECKED_PREFILL, new, old.rstrip() + new),
-            (Way.UNCHECKED_PREFILL, old.rstrip() + new, old.rstrip() + new),
+            (JoinKind.RESTART, "c" + new, "c" + new),
+            (JoinKind.ECHO, old.rstrip() + new, old.rstrip() + new),
+            (JoinKind.APPEND, new, old + new),
+            (JoinKind.PREFILL, new, old.rstrip() + new),
+            (JoinKind.UNCHECKED_PREFILL, new, old.rstrip() + new),
+            (JoinKind.UNCHECKED_PREFILL, old.rstrip() + new, old.rstrip() + new),
         ]:
             assert joined(way, old, split(chance, sent))[0] == right, (way, old, sent)
 
@@ -123,7 +124,7 @@ def test_every_join_gives_the_one_right_text_at_any_split():
 )
 def test_the_prompt_join_trims_the_overlap(reply):
     for seed in range(20):
-        text, done = joined(Way.PROMPT, "The quick brown fox ", split(random.Random(seed), reply))
+        text, done = joined(JoinKind.PROMPT, "The quick brown fox ", split(random.Random(seed), reply))
         assert (text, done.stitched) == ("The quick brown fox jumps", True)
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from streamkit_engine.cli.inputs import Rows
+from streamkit_engine.batch.inputs import Rows
 from streamkit_engine.errors import ConfigError
 
 

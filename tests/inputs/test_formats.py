@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from streamkit_engine.cli.inputs import Rows, Summary, json_records, records
+from streamkit_engine.batch.inputs import Rows, Summary, json_records, records
 from streamkit_engine.errors import ConfigError
 
 RECORDS = [
@@ -204,7 +204,7 @@ def test_the_example_file_is_sound():
 
 
 def test_standard_input_stops_at_the_limit_of_columns(stdin, monkeypatch):
-    monkeypatch.setattr("streamkit_engine.cli.inputs.rows.MAX_COLUMNS", 2)
+    monkeypatch.setattr("streamkit_engine.batch.inputs.reader.MAX_COLUMNS", 2)
     stdin.write(b'{"prompt": "a", "x": 1}\n{"prompt": "a", "y": 1}\n{"prompt": "a", "z": 1}\n')
     with pytest.raises(ConfigError, match="line 3: over the limit of 2 columns"):
         list(Rows("-", limit=3))

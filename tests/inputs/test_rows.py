@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from streamkit_engine.cli.inputs import Row, parse_params
+from streamkit_engine.batch.inputs import Row, parse_params
 from streamkit_engine.errors import ConfigError
 
 HI = [{"role": "user", "content": "Hi"}]

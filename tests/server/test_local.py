@@ -78,7 +78,7 @@ async def test_a_wait_for_approval_survives_a_restart(local, simulator):
         async with local(Agent(llm, [pay])) as service:
             await until(streaming)
             assert (paid, (await service.store.get("a")).entry.attempts) == ([], 1)
-            assert await service.tell("a", approval_key(approval.id), decision(True))
+            assert await service.tell("a", approval_key(approval.id).name, decision(True))
             state = await followed(service, "a")
     assert (state.text, paid, len(sim.requests)) == (sim.answer("Pay"), [12500], 2)
 

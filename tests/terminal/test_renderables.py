@@ -6,7 +6,7 @@ from rich.cells import cell_len
 from rich.syntax import Syntax
 
 from streamkit_engine.errors import RateLimited
-from streamkit_engine.status import Status
+from streamkit_engine.state import Status
 from streamkit_engine.terminal import RunProgress, StreamingCodeBlock, StreamingMarkdown, StreamStatus, inert
 
 CODE = 'def f():\n    """Two\n\n    lines"""\n\treturn 1\n\n\nprint(f())\n'

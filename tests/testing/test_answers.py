@@ -5,8 +5,6 @@ import pytest
 from streamkit_engine.testing import Reply, Simulator, ToolCall
 from tests.testing.wire import PATHS, PROVIDERS, ask, body_for, deltas, events, fetch, text
 
-PROBE = "Count from 1 to 20, separated by commas."
-
 
 def test_answers_depend_on_seed_and_prompt_only():
     assert Simulator().answer("a") == Simulator(fault_rate=0.5).answer("a")
@@ -47,11 +45,16 @@ def test_prefill_continues_from_any_character(simulator, format):
 
 @pytest.mark.parametrize(
     ("prefill", "expected"),
-    [("continue", " 5, 6, 7,"), ("echo", "1, 2, 3, 4, 5, 6, 7,"), ("ignore", "1, 2, 3,")],
+    [("continue", " 33, 34, 35,"), ("echo", "Sure! 31, 32, 33, 34, 35,"), ("ignore", "30, 31, 32,")],
 )
-def test_the_probe_shows_the_prefill_mode_whatever_else_is_set(simulator, prefill, expected):
-    sim = simulator(prefill=prefill, faults=[500], reasoning_tokens=30, reply=lambda request: "no")
-    assert text(ask(sim, PROBE, "1, 2, 3, 4,", max_tokens=6).data) == expected
+def test_counting_shows_the_prefill_mode_in_any_words(simulator, prefill, expected):
+    sim = simulator(prefill=prefill)
+    assert text(ask(sim, "Please count from 30 to 40.", "Sure! 31, 32,", max_tokens=6).data) == expected
+
+
+def test_a_request_marked_as_a_probe_is_spared_the_script(simulator):
+    sim = simulator(faults=[500], reasoning_tokens=30, reply=lambda request: "no")
+    assert text(ask(sim, "Count from 1 to 3", headers={"X-Streamkit-Probe": "any"}).data) == "1, 2, 3"
 
 
 def test_being_told_to_continue_overlaps_even_where_prefill_is_refused(simulator):

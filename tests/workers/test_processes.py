@@ -108,7 +108,7 @@ async def test_an_approval_is_given_after_its_worker_has_died(service, redis_ser
         second = await cluster.add_worker(*options)
         await until(lambda: cluster.streams_of(second))
         [approval] = await asked()
-        assert await service.tell("a", approval_key(approval.id), decision(True))
+        assert await service.tell("a", approval_key(approval.id).name, decision(True))
         assert (await followed(service, "a")).text.endswith(sim.answer("Hi"))
     assert (folder / "calls").read_text() == f"{second.pid}\n"
     assert len(sim.requests) == 2

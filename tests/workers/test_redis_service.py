@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from streamkit_engine import ConfigError, Done, Rewind, Status, StreamState, Text
-from streamkit_engine.cli.inputs.params import CONVERTERS
+from streamkit_engine.batch.inputs.params import CONVERTERS
 from streamkit_engine.errors import JournalError
 from streamkit_engine.journal import Claim, Entry, RedisJournal
 from streamkit_engine.workers import IdConflict, Job, Worker

@@ -9,6 +9,7 @@ import pytest
 
 from streamkit_engine import Done, Source, Status, Text
 from streamkit_engine.journal import Entry
+from streamkit_engine.resume.memo import Key
 from streamkit_engine.workers import Job, Worker
 from streamkit_engine.workers.deliveries import Deliveries
 from streamkit_engine.workers.fleet import Fleet
@@ -56,7 +57,9 @@ class Asks(Source):
         self.keys = job.params.get("keys", [])
 
     async def run(self, sink):
-        answers = [await sink.receive(key) for key in self.keys]
+        for key in self.keys:
+            await sink.receive(Key(key, object))
+        answers = [sink.memo[key] for key in self.keys]
         sink.push([Text(repr(answers))])
         sink.finish(Done())
 
@@ -263,7 +266,7 @@ async def test_a_worker_that_leaves_stores_its_last_tick(service, redis_server, 
         source.sink.begin_attempt()
         await source.sink.persist()
         source.sink.push([Text("last words")])
-        source.sink.remember("tool", "its result")
+        source.sink.remember(Key("tool", str), "its result")
         if connections_cut:  # as a proxy does to idle ones
             redis_server.command("CLIENT", "KILL", "TYPE", "normal")
     entry = (await service.store.get("a")).entry

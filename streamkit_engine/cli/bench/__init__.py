@@ -11,8 +11,11 @@ import anyio
 import msgspec
 from rich.console import Console
 
+from ...batch.inputs import FORMATS, Rows
+from ...bench.chart import chart
+from ...bench.load import Level, Load, Prompt, run_level
 from ...errors import ConfigError
-from ..inputs import FORMATS, Rows
+from ...terminal import inert
 from ..options import (
     Number,
     add_model_arguments,
@@ -22,8 +25,6 @@ from ..options import (
     positive,
     request_params,
 )
-from .chart import chart
-from .load import Level, Load, Prompt, run_level
 from .report import print_report
 
 _PROMPT = "Request {tag}. Write a few paragraphs about the sea."  # a random tag, so that no cache answers
@@ -99,7 +100,7 @@ def _save(args: argparse.Namespace, levels: list[Level]) -> None:
     if args.json:
         _write(args.json, figures.decode() + "\n")
     if args.chart:
-        _write(args.chart, chart(args.model, levels))
+        _write(args.chart, chart(inert(args.model), levels))
 
 
 def _write(path: str, text: str | None) -> None:

@@ -5,9 +5,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from ...bench.load import Level
 from ...queue import Percentiles
 from ...terminal import inert
-from .load import Level
 
 _MOSTLY_IDLE = 0.5  # of a core: below it, late timers are not this process's doing
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..inputs import FORMATS
+from ...batch.inputs import FORMATS
 from ..options import add_model_arguments, add_param_argument, add_policy_arguments, positive
 from ..tools import add_tools_argument
 
@@ -37,6 +37,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from .command import run  # not needed for --help
+    from .command import run
 
     return run(args)

@@ -1,6 +1,5 @@
 """The text forms that journal.lua stores, and what readers make of them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import force_setattr, replace
@@ -8,8 +7,7 @@ from msgspec.structs import force_setattr, replace
 from ...queue.journal import Entry
 from ..codec import decode, decode_entries, decode_snapshot, encode
 from ..folding import Snapshot, fold, pending
-
-Batch = Sequence[tuple[int, Entry]]
+from ..store import Batch
 
 
 def to_item(cursor: int, entry: Entry) -> str:

@@ -9,13 +9,13 @@ from typing import Any, Self
 import anyio
 
 from ...errors import ConfigError, JournalError
-from ...log import log
 from ...queue.journal import Claim, Entry
-from ...status import Status
+from ...runtime.log import log
+from ...state import Status
 from ..codec import decode, encode, fingerprint
 from ..folding import Fold, Snapshot
-from ..store import Record, Summary
-from .items import Batch, following, to_item, to_snapshot
+from ..store import Batch, Record, Summary
+from .items import following, to_item, to_snapshot
 from .link import Link, Script
 
 JOURNAL_LUA = (__package__, "journal.lua")

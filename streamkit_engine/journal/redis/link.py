@@ -17,7 +17,7 @@ import anyio
 import msgspec
 
 from ...errors import ConfigError, JournalError
-from ...log import log
+from ...runtime.log import log
 
 
 @contextmanager

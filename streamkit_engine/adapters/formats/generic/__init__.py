@@ -1,0 +1,1 @@
+"""Any server-sent event stream."""

@@ -1,0 +1,7 @@
+"""The input of `streamkit run`: a file in any of its formats, read as checked rows."""
+
+from .builder import Row
+from .params import parse_params
+from .reader import FORMATS, Rows, Summary
+
+__all__ = ["FORMATS", "Row", "Rows", "Summary", "parse_params"]

@@ -1,0 +1,162 @@
+"""The join between the text that stands and the attempt that follows it.
+
+The rule: a consumer who applies our chunks in order holds exactly one coherent answer.
+"""
+
+from enum import Enum, auto
+
+from msgspec.structs import replace
+
+from ..chunks import Chunk, Done, Reasoning, Rewind, Text, ToolCallDelta
+from .source import Sink
+
+_LONGEST_OVERLAP = 2000
+_SHORTEST_OVERLAP = 4  # a shorter match is as likely chance as repetition
+
+
+class JoinKind(Enum):
+    """How an attempt's text relates to the text that stands."""
+
+    RESTART = auto()
+    """It is a whole answer."""
+    REPLACE = auto()
+    """It is a whole answer by another model, so nothing of the old may stand in for it."""
+    ECHO = auto()
+    """It repeats the prefill, then goes on."""
+    REATTACH = auto()
+    """It is the rest of the same reply."""
+    REPLAY = auto()
+    """It is the same reply, from its start."""
+    APPEND = auto()
+    """It follows the text exactly."""
+    PREFILL = auto()
+    """It follows the text less its trailing whitespace."""
+    UNCHECKED_PREFILL = auto()
+    """As `PREFILL`, but it may begin with an echo."""
+    PROMPT = auto()
+    """The model was told to carry on, and may repeat any tail of the text."""
+
+    @property
+    def continues(self) -> bool:
+        """The text that stands is not generated again."""
+        return self not in (JoinKind.RESTART, JoinKind.REPLACE)
+
+
+class Join:
+    """Passes an attempt's chunks to the sink, less what the consumer already has.
+
+    Nothing is taken back until the attempt delivers, so partial text survives if it never does.
+    """
+
+    def __init__(self, sink: Sink, kind: JoinKind) -> None:
+        self.characters = 0
+        """How much the attempt has generated, swallowed or not."""
+        self._sink = sink
+        self._kind = kind
+        self._begun = False
+        self._old = "" if kind is JoinKind.REPLACE else sink.state.text
+        self._whole = kind in (JoinKind.RESTART, JoinKind.REPLACE, JoinKind.ECHO, JoinKind.REPLAY)
+        # The new text is swallowed while it equals the old from here on.
+        self._matched = (
+            0 if self._whole else len(self._old if kind is JoinKind.APPEND else self._old.rstrip())
+        )
+        self._base = Rewind("")
+        # New text is held while it may be a repeat of the old text from one of these offsets.
+        self._repeats: list[int] = []
+        self._held: list[str] = []
+        self._held_length = 0
+        self._overlap = 0
+
+    def push(self, chunks: list[Chunk]) -> None:
+        if not self._begun:
+            self._begin()
+        passed: list[Chunk] = []
+        for chunk in chunks:
+            if type(chunk) is Text or type(chunk) is Reasoning or type(chunk) is ToolCallDelta:
+                self.characters += len(chunk.delta)
+            if type(chunk) is Rewind:
+                self._old, self._matched, self._repeats = "", 0, []
+                passed.append(chunk.after(self._base))
+            elif type(chunk) is Text and (self._repeats or self._matched < len(self._old)):
+                self._flush(passed)
+                (self._hold if self._repeats else self._swallow)(chunk.delta)
+            else:
+                passed.append(chunk)
+        self._flush(passed)
+
+    def close(self, done: Done) -> Done:
+        """The attempt has ended well: settle what is still open."""
+        self.push([])
+        if self._repeats:
+            self._release()
+        if self._matched < len(self._old):
+            self._rewind_to(self._old[: self._matched])
+        if self._whole:
+            return done
+        # The provider's own record of the turn lacks its first part.
+        return replace(done, native=None, stitched=done.stitched or self._kind is JoinKind.PROMPT)
+
+    def _flush(self, passed: list[Chunk]) -> None:
+        if passed:
+            self._sink.push(passed[:])
+            passed.clear()
+
+    def _begin(self) -> None:
+        self._begun = True
+        state = self._sink.state
+        standing = state.mark()
+        kept = Rewind(self._old)
+        if not self._whole:
+            # An attachment may belong to a tool call, and those never carry over.
+            attachments = 0 if standing.tool_calls else standing.attachments
+            kept = Rewind(self._old, state.finished_reasoning, (), attachments)
+            self._base = replace(kept, text=self._old[: self._matched])
+        if kept != standing:
+            self._sink.push([kept])
+        if self._kind in (JoinKind.UNCHECKED_PREFILL, JoinKind.PROMPT):
+            self._repeats = [0]
+        if self._kind is JoinKind.PROMPT:
+            end = self._matched
+            tails = range(max(end - _LONGEST_OVERLAP, 1), end - _SHORTEST_OVERLAP + 1)
+            self._repeats += [
+                at for at in tails if not self._old[at - 1 : at + 1].isalnum() or not self._old[at].isascii()
+            ]
+
+    def _swallow(self, delta: str) -> None:
+        expected = self._old[self._matched : self._matched + len(delta)]
+        same = len(expected)
+        if not delta.startswith(expected):
+            same = next(at for at, character in enumerate(expected) if character != delta[at])
+        self._matched += same
+        if same < len(expected):
+            self._rewind_to(self._old[: self._matched])
+        if same < len(delta):
+            self._sink.push([Text(delta[same:])])
+
+    def _rewind_to(self, text: str) -> None:
+        self._old = text
+        self._sink.push([replace(self._sink.state.mark(), text=text)])
+
+    def _hold(self, delta: str) -> None:
+        undecided = []
+        for start in self._repeats:
+            at = start + self._held_length
+            expected = self._old[at : min(at + len(delta), self._matched)]
+            if not delta.startswith(expected):
+                continue
+            if at + len(delta) >= self._matched:
+                self._overlap = self._matched - start
+                break  # the rest would be shorter overlaps
+            undecided.append(start)
+        self._held.append(delta)
+        self._held_length += len(delta)
+        self._repeats = undecided
+        if not undecided:
+            self._release()
+
+    def _release(self) -> None:
+        text = "".join(self._held)[self._overlap :]
+        self._repeats, self._held = [], []
+        if self._kind is JoinKind.PROMPT and not self._overlap and not text[:1].isspace():
+            self._matched = len(self._old)  # a fresh reply has no leading space, so ours must stay
+        self._swallow(text)

@@ -1,0 +1,242 @@
+"""The retry loop: attempts, one after another, until the answer is whole. All retry rules are in this file.
+
+Each attempt goes through the same steps:
+
+    admit    wait for the endpoint's limits to give a ticket          choice.py
+    plan     ask the route how to go on from the text that stands     route.py
+    join     prepare to pass on only what the consumer lacks          joins.py
+    run      make the request, under the time limits                  attempt.py
+    settle   hand back the ticket, and write the ledger's entry       ledger.py
+
+What follows a failed attempt is the first of these that applies:
+
+    the route says that only this way of asking failed     the next plan goes at once, uncounted
+    the error is fatal, or the policy has given up         the next route, or the stream fails
+    the endpoint is limiting all streams                   a retry that uses up no attempt
+    otherwise                                              a retry, after the policy's wait
+
+Invariants:
+
+- Nothing is retried after `Done`, and `sink.finish` is called at most once.
+- Every ticket is settled, also on cancellation.
+- Of two hedged requests, only the first to give a chunk reaches the sink.
+- A route that is left unfinished is abandoned, unless another process will carry the stream on.
+"""
+
+import inspect
+import math
+import time
+from collections.abc import Sequence
+from functools import partial
+from logging import INFO
+
+import anyio
+from msgspec.structs import replace
+
+from ..adapters.failures import cause_of, classify
+from ..chunks import Done
+from ..errors import RateLimited, StreamError, StreamTimeout
+from ..policies.retry import RetryCount
+from ..policies.tickets import Ticket
+from ..runtime.log import log
+from ..runtime.tasks import task_group
+from .attempt import Attempt, LiveAttempt
+from .choice import RouteChoice
+from .joins import Join, JoinKind
+from .ledger import Ledger
+from .route import Plan, Route
+from .source import Sink
+
+
+class CallbackFailed(Exception):
+    """Carries a callback's exception past the stream, to leave the queue's block as itself."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class RetryLoop:
+    """One run of one stream. `run` finishes the sink, or raises the last attempt's error."""
+
+    def __init__(self, routes: Sequence[Route], sink: Sink) -> None:
+        self._sink = sink
+        self._choice = RouteChoice(routes, sink)
+        self._ledger = Ledger(sink, metered=routes[0].model is not None)
+        self._finished = False
+        self._deadline = math.inf
+        self._join: Join | None = None
+        self._rivals: list[LiveAttempt] = []  # the requests of the present attempt: one, or two in a race
+        self._error: BaseException | None = None
+        self._delay = 0.0
+        self._stalls = 0
+
+    async def run(self) -> None:
+        # The first route's limit is for the whole stream, and a fallback's for its own attempts.
+        deadline = anyio.current_time() + (self._choice.route.policy.timeouts.total or math.inf)
+        try:
+            while not await self._try_route(self._choice.route, deadline):
+                assert self._error
+                if anyio.current_time() >= deadline or not self._choice.fall_back(self._error):
+                    raise self._error
+        finally:
+            self._ledger.settle()
+            # Tracebacks and callbacks lead back here; the cycles would keep the stream in memory.
+            self._error, self._rivals = None, []
+
+    async def _try_route(self, route: Route, deadline: float) -> bool:
+        total = route.policy.timeouts.total
+        self._deadline = min(deadline, anyio.current_time() + total) if total else deadline
+        try:
+            if self._deadline == math.inf:
+                await self._retry(route)
+            else:
+                with anyio.move_on_at(self._deadline) as limit:
+                    await self._retry(route)
+                if limit.cancelled_caught:
+                    within = f"{total:g} s" if total else "its total time limit"
+                    self._error = StreamTimeout(
+                        f"not finished within {within}", code="total", retryable=False
+                    )
+        finally:
+            if not self._finished and not self._sink.handed_over:
+                await route.abandon()
+        return self._finished
+
+    async def _retry(self, route: Route) -> None:
+        """Returns when the stream has finished, or `_error` is the route's last word."""
+        sink, limits = self._sink, route.limits
+        started_at = anyio.current_time()
+        count: RetryCount | None = None
+        excused_until = None
+        while True:
+            try:
+                ticket = await self._choice.admit()
+            except StreamError as halt:
+                self._error = halt
+                return
+            own_text = sink.state.text if self._choice.is_author else ""
+            plan = await self._plan(route, ticket, own_text)
+            error = await self._attempt(route, ticket, plan)
+            if self._finished:
+                return
+            if error is None or sink.stopped:  # the source never awaited, or hid the cancellation: let it in
+                await anyio.sleep_forever()
+            assert error
+            self._error, known, now = error, classify(error), anyio.current_time()
+            if route.recovers(plan, error):
+                continue
+            if known and known.fatal:
+                return
+            if isinstance(known, StreamTimeout) and known.code == "idle":
+                self._stalls += 1
+            excused = False
+            if limits and limits.throttled and isinstance(known, RateLimited):
+                excused_until = excused_until or now + limits.max_wait
+                excused = now < excused_until
+            gained = plan.join.continues and len(sink.state.text) > len(own_text)
+            count = count or RetryCount(route.policy.retry, started_at)
+            delay = count.delay(error, now, gained=gained, excused=excused)
+            if delay is None:
+                return
+            if limits and (stop := limits.halt()):
+                self._error = stop
+                return
+            await self._back_off(
+                route, error, 0 if limits and self._choice.has_fallback and limits.down else delay
+            )
+
+    async def _plan(self, route: Route, ticket: Ticket | None, text: str) -> Plan:
+        try:
+            return await route.plan(Attempt(self._sink.attempts + 1, text, self._error, self._delay))
+        except BaseException:
+            if route.limits and ticket:
+                route.limits.settle(ticket, None, None)
+            raise
+
+    async def _back_off(self, route: Route, error: BaseException, delay: float) -> None:
+        sink, self._delay = self._sink, delay
+        log(INFO, "stream.retry", stream=sink.id, attempt=sink.attempts, cause=cause_of(error), delay=delay)
+        sink.retrying(error)
+        for on_retry in route.policy.on_retry:
+            try:
+                called = on_retry(Attempt(sink.attempts + 1, sink.state.text, error, delay))
+                if inspect.isawaitable(called):
+                    await called
+            except Exception as bug:
+                raise CallbackFailed(bug) from None
+        await anyio.sleep(delay)
+
+    async def _attempt(self, route: Route, ticket: Ticket | None, plan: Plan) -> BaseException | None:
+        """Make one request, or race two. Returns the error of the one that counts."""
+        self._prepare_join(plan.join)
+        self._rivals = []
+        if route.policy.hedge is None or plan.join.continues or not route.may_race:
+            return await self._request(route, ticket, plan)
+        async with task_group() as race:
+            race.start_soon(self._hedge, route, route.policy.hedge)
+            error = await self._request(route, ticket, plan)
+            if all(rival.ended for rival in self._rivals):
+                race.cancel_scope.cancel()
+        return next((rival.error for rival in self._rivals if rival.started), error)
+
+    async def _hedge(self, route: Route, delay: float) -> None:
+        await anyio.sleep(delay)
+        if self._rivals[0].started or (route.limits and route.limits.troubled):
+            return
+        log(INFO, "stream.hedge", stream=self._sink.id, attempt=self._sink.attempts)
+        try:
+            ticket = await self._choice.admit()
+        except StreamError:
+            return
+        await self._request(route, ticket, await self._plan(route, ticket, ""))
+
+    def _prepare_join(self, kind: JoinKind) -> None:
+        if kind is JoinKind.REATTACH:
+            return  # the same reply goes on, under the same join, and will report all its tokens
+        if kind is JoinKind.REPLAY:
+            self._ledger.replayed()
+        self._ledger.settle(wasted=not kind.continues)
+        if self._sink.state.empty:
+            self._join = None
+        else:
+            self._join = Join(self._sink, kind if self._choice.is_author else JoinKind.REPLACE)
+
+    async def _request(self, route: Route, ticket: Ticket | None, plan: Plan) -> BaseException | None:
+        sink, limits, timeouts = self._sink, route.limits, route.policy.timeouts
+        if any(rival.started for rival in self._rivals):  # the race was won while this hedge waited
+            if limits and ticket:
+                limits.settle(ticket, None, None)
+            return None
+        record = self._ledger.open(sink.attempts + 1, route.model, plan.endpoint)
+
+        def on_first(winner: LiveAttempt) -> None:
+            record.first_chunk = time.time()
+            if limits and ticket:
+                limits.served(ticket)
+            for rival in self._rivals:
+                if rival is not winner:
+                    rival.drop()
+            self._choice.become_author()
+
+        def on_done(winner: LiveAttempt, done: Done) -> None:
+            self._finished = True
+            self._ledger.finish(record, winner.usage)
+            sink.finish(replace(done, model=route.model or done.model))
+
+        idle = timeouts.idle_after(self._stalls)
+        attempt = LiveAttempt(sink, self._join, timeouts.first_chunk, idle, self._deadline, on_first, on_done)
+        try:
+            if limits and ticket:
+                attempt.on_headers = partial(limits.read_headers, ticket)
+            self._rivals.append(attempt)
+            sink.begin_attempt()
+            with attempt.scope:
+                await plan.run(attempt)
+            attempt.conclude()
+            return attempt.error
+        finally:
+            if limits and ticket:
+                limits.settle(ticket, attempt.usage, classify(attempt.error) if attempt.error else None)
+            if record.ended is None:
+                generated = attempt.output_tokens() if attempt.started else 0
+                self._ledger.close(record, attempt.usage, generated, attempt.error)
