@@ -10,6 +10,8 @@ from threading import get_ident
 from typing import Any
 
 import anyio
+import anyio.from_thread
+import anyio.to_thread
 from anyio.abc import TaskGroup
 from anyio.lowlevel import EventLoopToken, current_token
 from msgspec.structs import replace

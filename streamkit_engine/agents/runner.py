@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from typing import Any, Self
 
 import anyio
+import anyio.lowlevel
 
 from ..chunks import Approval, Chunk, ToolCallReady, ToolResult
 from ..errors import ConfigError

@@ -12,6 +12,8 @@ from queue import Queue
 from typing import IO
 
 import anyio
+import anyio.lowlevel
+import anyio.to_thread
 
 from ..errors import ConfigError
 from ..journal import SQLiteJournal

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 import anyio
+import anyio.to_thread
 
 from ..errors import ConfigError
 from ..journal import SQLiteJournal

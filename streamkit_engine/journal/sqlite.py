@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, s
 from typing import Any, Self, TypeVar
 
 import anyio
+import anyio.to_thread
 from msgspec.structs import replace
 
 from ..errors import JournalError

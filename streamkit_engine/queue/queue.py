@@ -10,6 +10,7 @@ from contextvars import copy_context
 from typing import Any, Self, TypedDict, Unpack
 
 import anyio
+import anyio.lowlevel
 from anyio.abc import TaskGroup
 
 from ..chunks import Chunk, Usage, join_adjacent

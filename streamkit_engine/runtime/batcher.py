@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Generic, TypeVar
 
 import anyio
+import anyio.lowlevel
 
 from .tasks import Signal
 

@@ -75,7 +75,7 @@ def test_the_schema_comes_from_hints_and_the_docstring(doc):
 @pytest.mark.parametrize(
     "doc",
     [
-        "Move.\n\nArgs:\n    x: One.\n\n        Two.\n    y: One. Two.\n    z: Last.\n\nReturns:\n    Nothing.",
+        "Move.\n\nArgs:\n    x: One.\n\n        Two.\n    y: One. Two.\n    z: Last.\n\nReturns: none.",
         "Move.\n\n:param x: One.\n\n    Two.\n:param y: One. Two.\n:param z: Last.\nReturns:\n    Nothing.",
         "Move.\n\nParameters\n----------\nx, y : int\n    One.\n\n    Two.\nw : int\nz\n    Last.\n\n"
         "Returns\n-------\nNothing.",

@@ -222,3 +222,18 @@ async def test_a_background_response_over_the_size_limit_is_cancelled(simulator)
     stream = await ask(sim, "openai-responses", BACKGROUND, max_reply_bytes=6000)
     assert isinstance(stream.error, TooLarge)
     assert sim.statistics().cancellations == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "finding"),
+    [
+        (" 5, ", "continues"),  # llama.cpp, build 9222
+        ("Here goes: ", "unsupported"),  # the same, with --no-prefill-assistant
+        ("Here goes: 1, 2, 3, 4, 5, ", "echoes"),  # the same, when it does not stream
+        ("5, 6,", "unsupported"),
+    ],
+)
+async def test_the_probe_reads_what_a_real_server_says(monkeypatch, simulator, reply, finding):
+    monkeypatch.setattr("streamkit_engine.testing.answers.answer", lambda options, prompt: [reply])
+    async with client(simulator(prefill="ignore"), "llamacpp") as llm:
+        assert await llm.probe_prefill() == finding

@@ -55,7 +55,9 @@ def python(script, *arguments):
 
 async def test_a_version_1_file_opens(path):
     """Made by the first release, and left with entries in its log. Never make it anew."""
-    path.write_bytes(gzip.decompress((Path(__file__).parent / "version-1.journal.gz").read_bytes()))
+    path.write_bytes(
+        gzip.decompress((Path(__file__).parents[1] / "released/1d894b4/log.journal.gz").read_bytes())
+    )
     request = {"model": "sim:fast", "messages": [{"role": "user", "text": "é"}], "params": {"top_p": 1.0}}
     async with SQLiteJournal(path) as journal:
         done, failed, partial, new = await journal.claim(
