@@ -112,12 +112,17 @@ class Usage(_Chunk, frozen=True, tag="usage"):
     """Output that was generated and then thrown away by a retry."""
     saved_tokens: int = 0
     """Output that a retry kept by continuing."""
+    cache_write_tokens: int = 0
+    """The part of the input that was written to the provider's cache, which can cost more."""
+    unreported_input_tokens: int = 0
+    """Estimated input of attempts that were cut before they reported any."""
     raw: dict[str, Any] | None = None
     """The provider's last usage object."""
 
     @property
     def total_tokens(self) -> int:
-        return self.input_tokens + self.output_tokens + self.unreported_tokens
+        """Input and output, reported or estimated."""
+        return self.input_tokens + self.output_tokens + self.unreported_tokens + self.unreported_input_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
         return self._combine(operator.add, other, other.raw or self.raw)
@@ -190,12 +195,16 @@ class Error(_Chunk, frozen=True, tag="error"):
     code: str | None = None
     retryable: bool | None = None
     retry_after: float | None = None
+    fatal: bool | None = None
+    """Set only where it differs from what is usual for the `kind`."""
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
         kind = type(error).__name__
         if isinstance(error, errors.StreamError):
-            return cls(error.message, kind, error.status, error.code, error.retryable, error.retry_after)
+            fatal = None if error.fatal == type(error).fatal else error.fatal
+            details = error.status, error.code, error.retryable, error.retry_after, fatal
+            return cls(error.message, kind, *details)
         return cls(str(error) or kind, kind)
 
     def exception(self) -> errors.StreamError:
@@ -208,6 +217,7 @@ class Error(_Chunk, frozen=True, tag="error"):
             code=self.code,
             retryable=self.retryable,
             retry_after=self.retry_after,
+            fatal=self.fatal,
         )
 
 

@@ -55,6 +55,7 @@ class StreamError(StreamkitError):
         code: str | None = None,
         retryable: bool | None = None,
         retry_after: float | None = None,
+        fatal: bool | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
@@ -62,6 +63,8 @@ class StreamError(StreamkitError):
         self.retry_after = retry_after
         if retryable is not None:
             self.retryable = retryable
+        if fatal is not None:
+            self.fatal = fatal
 
     @property
     def message(self) -> str:

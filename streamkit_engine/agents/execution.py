@@ -75,11 +75,13 @@ class Executor:
 
     async def _execute(self, invocation: "_Invocation") -> None:
         if invocation.allowed():
-            async with self._cap:
+            async with self._cap, invocation.sink.acting():
                 await invocation.run(
                     invocation.tool.timeout or self._toolbox.timeout or math.inf, self._threads
                 )
-        await invocation.sink.persist()
+                await invocation.sink.persist()
+        else:
+            await invocation.sink.persist()
 
 
 class _Invocation:

@@ -124,7 +124,7 @@ class StepSink(Sink):
         self._parent, self._number = parent, number
         self.step: Step | None = None
         super().__init__(parent.id, StreamState(), parent.slices)
-        self.attempts = parent.attempts
+        self.attempts, self.patient = parent.attempts, parent.patient
         self._ids: dict[str, str] = {}
         now = parent.state.mark()
         if start := _start_key(number).get(parent.memo):

@@ -62,6 +62,5 @@ class Spending:
     def job_error(self) -> BudgetExceeded | None:
         if not self._budget.job or self._spent < self._budget.job:
             return None
-        error = BudgetExceeded(f"the job has spent its budget of {self._budget.job:,} tokens", code="job")
-        error.fatal = True
-        return error
+        message = f"the job has spent its budget of {self._budget.job:,} tokens"
+        return BudgetExceeded(message, code="job", fatal=True)

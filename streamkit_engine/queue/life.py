@@ -210,6 +210,13 @@ class QueuedStream(Stream):
         """Abort here, but leave the stream unfinished in the journal."""
         self._end("leave", Status.ABORTED, [], None)
 
+    def hand_over_gently(self) -> None:
+        """As `hand_over`, once the tools that are running have stored their results."""
+        if self._run and self._phase is RUNNING:
+            self._run.after_acting(self.hand_over)
+        else:
+            self.hand_over()
+
     def taken_over(self) -> None:
         error = TakenOver(f"another process has taken over stream {self.id!r}")
         self._end("lose", Status.ERROR, [Error.of(error)], error)

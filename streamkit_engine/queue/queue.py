@@ -61,6 +61,8 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
         journal: Stores the streams, so that a later run reuses finished answers and carries on the rest.
         budget: Limits on tokens, for each stream and for all.
         telemetry: Record OpenTelemetry spans and metrics.
+        patient: While an endpoint is down or refuses our key, its streams wait for however long that takes,
+            and do not fail. This suits a service, whose streams nobody would submit again.
     """
 
     def __init__(
@@ -75,6 +77,7 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
         journal: Journal | None = None,
         budget: Budget | None = None,
         telemetry: bool = False,
+        patient: bool = False,
     ) -> None:
         if concurrency is not None and concurrency < 1:
             raise ConfigError(f"concurrency must be at least 1, or None for no cap; got {concurrency}")
@@ -87,6 +90,7 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
         self._on_flush, self._on_chunk = on_flush, on_chunk
         self._on_end = {Status.DONE: on_done, Status.ERROR: on_error}
         self._journal, self._budget, self._telemetry = journal, budget, telemetry
+        self._patient = patient
         self._tally = Tally()
         self._ticks: list[Tick[Any]] = []
         self._numbers = itertools.count(1)
@@ -112,6 +116,7 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
     def _assemble(self, tasks: TaskGroup) -> Scheduler[QueuedStream]:
         recorder = None if self._journal is None else Recorder(self._journal, QueuedStream.taken_over)
         scheduler = Scheduler(tasks, self._slots, self._tally, recorder)
+        scheduler.patient = self._patient
         scheduler.on_finished.append(self._call_on_end)
         if recorder:
             self._ticks.append(recorder.tick)
@@ -242,6 +247,23 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
         """Abort a stream here, but leave it unfinished in the journal for a later run to carry on."""
         if stream := self._scheduler.unfinished.get(id):
             stream.hand_over()
+
+    async def drain(self, grace: float = 25) -> None:
+        """Stop gracefully: start nothing more, and hand every stream over.
+
+        One that is running tools has up to `grace` seconds to store their results first.
+        """
+        self.concurrency = 0
+        streams = list(self._scheduler.unfinished.values())
+        try:
+            for stream in streams:
+                stream.hand_over_gently()
+            with anyio.move_on_after(grace):
+                for stream in streams:
+                    await stream.wait()
+        finally:
+            for stream in streams:
+                stream.hand_over()
 
     def as_completed(self, streams: Iterable[Stream] | None = None) -> AsyncIterator[Stream]:
         """Each of `streams` once it has finished. By default: all that finish from now until none is left."""

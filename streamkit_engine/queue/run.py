@@ -1,7 +1,8 @@
 """One run of a stream: the sink that its source writes to."""
 
 import math
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 import anyio
@@ -19,13 +20,26 @@ T = TypeVar("T")
 class Run(Sink):
     """Once it is stopped, whatever its source still says is dropped."""
 
-    __slots__ = ("_awaits_first", "_on_done", "_scheduler", "_stream", "has_slot", "left_to_others", "scope")
+    __slots__ = (
+        "_acts",
+        "_after_acting",
+        "_awaits_first",
+        "_on_done",
+        "_scheduler",
+        "_stream",
+        "has_slot",
+        "left_to_others",
+        "scope",
+    )
 
     def __init__(self, scheduler: Scheduler[Any], stream: Stream, on_done: Callable[[Done], None]) -> None:
         super().__init__(stream.id, stream.state, scheduler.slices)
         self.memo = stream.memo
         self.left_to_others = False
+        self.patient = scheduler.patient
         self._on_done = on_done
+        self._acts = 0
+        self._after_acting: Callable[[], None] | None = None
         # Only `stop` cancels it, so a source that unwinds can tell a hand-over from an abort.
         self.scope = anyio.CancelScope(shield=True)
         self.has_slot = True
@@ -77,6 +91,24 @@ class Run(Sink):
             await self._scheduler.recorder.persist(self._stream)
         if self.stopped:  # perhaps by the journal itself: the caller must not go on to act
             await anyio.sleep_forever()
+
+    @asynccontextmanager
+    async def acting(self) -> AsyncIterator[None]:
+        if self._after_acting:
+            await anyio.sleep_forever()
+        self._acts += 1
+        try:
+            yield
+        finally:
+            self._acts -= 1
+            if self._after_acting and not (self._acts or self.stopped):
+                self._after_acting()
+
+    def after_acting(self, stop: Callable[[], None]) -> None:
+        """Call `stop` as soon as the source is in no `acting` block, which may be now."""
+        self._after_acting = stop
+        if not self._acts:
+            stop()
 
     async def receive(self, key: Key[Any]) -> None:
         if key.name not in self.memo:

@@ -47,6 +47,7 @@ class Scheduler(Generic[S]):
         self.changed = Signal()
         """A stream has left the line, finished or cleaned up."""
         self.open = True
+        self.patient = False
         self._tasks = tasks
         self._starting: deque[S] = deque()
         self._crowded: ExitStack | None = None

@@ -6,6 +6,7 @@ has them, and its own task wakes only to start, retry or finish.
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, TypeVar
 
 from ..chunks import Chunk, Done
@@ -24,7 +25,7 @@ Factory = Callable[[], AsyncIterable[Chunk] | Awaitable[AsyncIterable[Chunk]]]
 class Sink:
     """A stream as its source sees it. This base only collects; a `StreamQueue` also delivers and stores."""
 
-    __slots__ = ("attempts", "id", "memo", "slices", "state", "stopped")
+    __slots__ = ("attempts", "id", "memo", "patient", "slices", "state", "stopped")
 
     def __init__(self, id: str, state: StreamState, slices: TimeSlices) -> None:
         self.id = id
@@ -34,6 +35,8 @@ class Sink:
         self.attempts = 0
         self.memo: Memo = {}
         """What was remembered, in this run or the one that it carries on."""
+        self.patient = False
+        """While the endpoint is at fault the stream waits, for however long, and does not fail."""
         self.stopped = False
         """Nothing more is wanted."""
 
@@ -65,6 +68,13 @@ class Sink:
 
     async def persist(self) -> None:
         """Return once all that was pushed and remembered is in the journal, if there is one."""
+
+    def acting(self) -> AbstractAsyncContextManager[None]:
+        """A block in which the source acts on the world and stores what came of it.
+
+        A graceful stop waits for one that has begun, and lets no other begin.
+        """
+        return nullcontext()
 
     async def receive(self, key: Key[Any]) -> None:
         """Wait, without holding a slot, until `Stream.tell` has given `key` a value."""
