@@ -303,7 +303,16 @@ class SQLiteJournal(anyio.AsyncContextManagerMixin):
         return id
 
     async def list(
-        self, *, status: Status | None = None, after: str | None = None, limit: int = 100
+        self,
+        *,
+        status: Status | None = None,
+        after: str | None = None,
+        limit: int = 100,
+        newest_first: bool = False,
+        containing: str | None = None,
     ) -> Sequence[Summary]:
-        """One page of streams, in the order in which they were first claimed."""
-        return await self._reader(Tables.page, status, after, limit)
+        """One page of streams, in the order in which they were first claimed, or the reverse.
+
+        `after` is the last id of the page before. `containing` keeps the ids that hold this exact text.
+        """
+        return await self._reader(Tables.page, status, after, limit, newest_first, containing)

@@ -122,12 +122,25 @@ class Tables:
     def statuses(self, ids: Sequence[str]) -> dict[str, Status]:
         return {id: Status(status) for id, status in self._select("SELECT id, status FROM streams", ids)}
 
-    def page(self, status: Status | None, after: str | None, limit: int) -> list[Summary]:
+    def page(
+        self, status: Status | None, after: str | None, limit: int, newest_first: bool, containing: str | None
+    ) -> list[Summary]:
+        beyond, order = ("<", "DESC") if newest_first else (">", "ASC")
+        conditions = {
+            "status = :status": status,
+            f"number {beyond} (SELECT number FROM streams WHERE id = :after)": after,
+            "instr(id, :containing)": containing,
+        }
+        where = " AND ".join(condition for condition, value in conditions.items() if value is not None)
         rows = self._execute(
-            f"SELECT id, status, attempts FROM streams WHERE {'status = :status AND' if status else ''} "
-            f"number > {'0' if after is None else '(SELECT number FROM streams WHERE id = :after)'} "
-            "ORDER BY number LIMIT :limit",
-            {"status": status and str(status), "after": after, "limit": max(limit, 0)},
+            f"SELECT id, status, attempts FROM streams WHERE {where or 1} "
+            f"ORDER BY number {order} LIMIT :limit",
+            {
+                "status": status and str(status),
+                "after": after,
+                "containing": containing,
+                "limit": max(limit, 0),
+            },
         )
         return [Summary(id, Status(status), attempts) for id, status, attempts in rows]
 

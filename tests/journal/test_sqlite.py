@@ -233,3 +233,14 @@ async def test_a_write_in_progress_is_not_seen_and_holds_up_no_reader(path, monk
         await begun.wait()
         assert (await text_of(journal, "a"), (await journal.counts())[Status.STREAMING]) == ("one", 1)
         may_end.set()
+
+
+async def test_a_listing_can_start_from_the_newest_and_search_the_ids(path):
+    async def ids(**options):
+        return [each.id for each in await journal.list(**options)]
+
+    async with SQLiteJournal(path) as journal:
+        await journal.claim([Claim(id, None) for id in ("a1", "b%", "a2", "A3", "a4")])
+        assert await ids(newest_first=True, limit=2) == ["a4", "A3"]
+        assert await ids(newest_first=True, after="a4", containing="a") == ["a2", "a1"]
+        assert await ids(containing="%", status=Status.PENDING) == ["b%"]
