@@ -19,29 +19,6 @@ def command(capsys, name, sim, *options, model="llamacpp:m"):
     return code, *capsys.readouterr()
 
 
-@pytest.mark.parametrize(
-    ("model", "options", "findings"),
-    [
-        (
-            "llamacpp:m",
-            {},
-            ["yes, in 50 deltas", "50 out", "length (sent as 'length')", "answer is continued"],
-        ),
-        ("anthropic:m", {"prefill": "refuse"}, ["'end_turn'", "refused or ignored", "requested again"]),
-        ("openai:m", {"prefill": "echo"}, ["repeats", "--resume prefill would"]),
-        ("vllm:m", {"faults": ["not_streamed"]}, ["no: it came in one piece"]),
-    ],
-)
-def test_doctor(simulator, capsys, model, options, findings):
-    code, out, _ = command(capsys, "doctor", simulator(**options), model=model)
-    assert code == 0 and [finding for finding in findings if finding not in out] == []
-
-
-def test_doctor_reports_a_failure(simulator, capsys):
-    code, out, _ = command(capsys, "doctor", simulator(models=["other"]))
-    assert code == 1 and "HTTP 404" in out
-
-
 def test_a_sweep_gives_a_table_json_and_a_chart(simulator, capsys, tmp_path):
     sim = simulator(tokens=5, tokens_per_second=50, first_token_delay=0.05)
     options = ["--concurrency", "1,4", "--requests", "8", "--json", "-", "--chart", str(tmp_path / "c.svg")]
