@@ -185,6 +185,7 @@ function ops.finished(position, ids)
   for _, id in ipairs(ids) do
     if not unfinished(id) then table.insert(found, id) end
   end
+  if #found == 0 then need_room() end -- in a full Redis nothing will finish, which the caller should hear
   return {position, found}
 end
 

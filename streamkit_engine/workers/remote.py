@@ -21,6 +21,7 @@ from .service import IdConflict, Job, WorkerInfo
 from .sources import check_job
 
 _POLL = 0.1
+_WAIT_FOR_ROOM = 3.0
 
 
 class RedisService(anyio.AsyncContextManagerMixin):
@@ -32,6 +33,7 @@ class RedisService(anyio.AsyncContextManagerMixin):
     def __init__(self, url: str, *, retention: float = RETENTION, max_wait: float = 60) -> None:
         self._fleet = Fleet(url, retention=retention, max_wait=max_wait)
         self.store = self._fleet.journal
+        self.store.link.max_wait_for_room = _WAIT_FOR_ROOM
         self._news = News(self.store)
 
     @asynccontextmanager

@@ -169,6 +169,22 @@ async def test_listing_pages_through_streams_by_status(store):
     assert {status: n for status, n in (await store.counts()).items() if n} == {"done": 150, "pending": 300}
 
 
+async def test_listing_goes_newest_first_and_searches_ids(store):
+    ids = [f"s{number}" for number in range(2100)] + ["50%", "a.c", "É"]
+    await store.claim([Claim(id, None) for id in ids])
+    await store.write([entry("s1205", Done(), status=Status.DONE)])
+
+    async def listed(**options):
+        return [each.id for each in await store.list(newest_first=True, **options)]
+
+    assert await listed(limit=4) == ids[:-5:-1]
+    assert await listed(after="s2", limit=4) == ["s1", "s0"]
+    assert await listed(containing="205", after="s2050") == ["s1205", "s205"]
+    assert await listed(containing="205", limit=2) == ["s2059", "s2058"]
+    assert await listed(containing="205", status=Status.DONE) == ["s1205"]
+    assert [await listed(containing=text) for text in ("%", ".", "É", "S")] == [["50%"], ["a.c"], ["É"], []]
+
+
 async def test_reading_is_possible_while_writes_are_under_way(store):
     await store.claim([Claim("a", None)])
     texts = []

@@ -212,3 +212,18 @@ async def test_a_reader_is_told_when_redis_has_lost_its_stream(service, redis_se
     redis_server.start()
     with pytest.raises(JournalError, match="no longer holds"):
         await anext(reader)
+
+
+async def test_a_full_redis_says_so_and_can_still_be_read(service, redis_server, simulator):
+    await service.submit("old", job("Hi"))
+    service.store.link.max_wait_for_room = 0
+    redis_server.command("CONFIG", "SET", "maxmemory", 1)
+    with pytest.raises(JournalError, match="is full"):
+        await service.submit("new", job("Hi"))
+    with pytest.raises(JournalError, match="is full"):
+        await anext(service.as_finished(["old"]))
+    async with RedisJournal(redis_server.url) as reader:
+        assert [each.id for each in await reader.list()] == ["old"]
+    redis_server.command("CONFIG", "SET", "maxmemory", 0)
+    async with worker(redis_server.url, sim := simulator()):
+        assert (await followed(service, "old")).text == sim.answer("Hi")

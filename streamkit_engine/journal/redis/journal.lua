@@ -7,10 +7,18 @@
 --   labels         hash from a label to its id; label-of is the other way round, joined by LABEL_END
 --   finished       the latest ids to finish, in order
 --
--- The log's name is the fence. Whoever takes a stream renames its log, and a writer can only add to a
--- log that exists. The length that it then has shows a write that was repeated, or one that was lost.
--- Epochs are Redis's clock in microseconds and cursors count on from them, so that neither is used
--- again when Redis comes back with older data.
+-- The rules:
+--
+-- 1. One writer. The log's name is the fence: whoever takes a stream renames its log, and a writer can
+--    only add to a log that exists. So a write is either part of the one history, or refused.
+-- 2. No gap and no repeat. A write states the length that the log will have. A longer log means that the
+--    write was repeated, and it is undone. A shorter one means that Redis has lost data, and the writer
+--    puts the whole stream back with `restore`.
+-- 3. No number is used twice. Epochs are Redis's clock in microseconds, and cursors count on from them,
+--    so both still grow when Redis comes back with older data.
+-- 4. A stream is in index:all and in the one index of its status, under the same score.
+-- 5. Only a finished stream expires.
+-- 6. Every op is safe to run twice, since a call that got no answer is sent again.
 
 local VERSION = '1'
 local REJOIN_MS = 30000 -- how long the log outlives its stream, for readers who are behind
@@ -28,6 +36,9 @@ local function stream(id) return 'streamkit:stream:' .. id end
 local function log(epoch, id) return 'streamkit:log:' .. epoch .. ':' .. id end
 local function field(id, name) return call('HGET', stream(id), name) end
 local function cursor_of(item) return tonumber(string.match(item or '0', '^%d+')) end
+
+-- Fails if Redis is full. Redis checks only a script's first write, and only if that can take memory.
+local function need_room() call('HSETNX', key('meta'), 'version', VERSION) end
 
 -- Writes and news have one shape: id, epoch, the log's new length, the cursor before, the item.
 local function publish(news)
@@ -116,6 +127,7 @@ end
 
 -- Discard whatever is stored, and begin a new log. Returns the epoch, which is its first cursor.
 local function begin(id, request, fingerprint, status, attempts, deltas)
+  need_room()
   local old, epoch = field(id, 'epoch'), next_epoch(id)
   if old then
     disown(id)
@@ -124,7 +136,6 @@ local function begin(id, request, fingerprint, status, attempts, deltas)
     call('DEL', stream(id), log(old, id))
   else
     unlist(id)
-    call('HSETNX', key('meta'), 'version', VERSION)
     call('ZADD', key('index:all'), call('HINCRBY', key('meta'), 'arrivals', 1), id)
   end
   local item = item_of(epoch, status, attempts, deltas)
@@ -184,7 +195,7 @@ local function each(list, action)
 end
 
 function ops.open()
-  call('HSETNX', key('meta'), 'version', VERSION)
+  if call('HEXISTS', key('meta'), 'version') == 0 then need_room() end -- a full Redis can still be read
   return {call('HGET', key('meta'), 'version'), VERSION}
 end
 
@@ -277,12 +288,24 @@ function ops.read(wanted)
   end)
 end
 
-function ops.list(status, after, limit)
+-- Returns the streams found among the next `most`, and the last id looked at if there may be more.
+function ops.list(status, after, most, newest_first, containing)
   if prune(1000) then return false end
   local from = after and call('ZSCORE', key('index:all'), after)
-  if after and not from then return {} end
-  local ids = call('ZRANGEBYSCORE', key('index:' .. status), '(' .. (from or -1), '+inf', 'LIMIT', 0, limit)
-  return each(ids, function(id) return {id, field(id, 'status') or 'pending', field(id, 'attempts') or 0} end)
+  if after and not from then return {{}, false} end
+  local index, ids = key('index:' .. status)
+  if newest_first then
+    ids = call('ZREVRANGEBYSCORE', index, from and '(' .. from or '+inf', '-inf', 'LIMIT', 0, most)
+  else
+    ids = call('ZRANGEBYSCORE', index, from and '(' .. from or '-inf', '+inf', 'LIMIT', 0, most)
+  end
+  local found = {}
+  for _, id in ipairs(ids) do
+    if string.find(id, containing, 1, true) then
+      table.insert(found, {id, field(id, 'status') or 'pending', field(id, 'attempts') or 0})
+    end
+  end
+  return {found, #ids == most and ids[most] or false}
 end
 
 function ops.label(name, id)

@@ -22,6 +22,7 @@ JOURNAL_LUA = (__package__, "journal.lua")
 RETENTION = 7 * 86400.0
 _SCRIPT = Script(JOURNAL_LUA)
 _STALE_ANSWER = 1.0
+_SEARCHED_AT_ONCE = 1000  # ids, so that a search does not hold Redis up
 
 
 class _Tenure(Fold):
@@ -45,7 +46,7 @@ class RedisJournal(anyio.AsyncContextManagerMixin):
     """A `Store` on Redis or Valkey, for asyncio. Whoever claimed a stream last is its only writer.
 
     A finished stream is kept for `retention` seconds. While Redis is away a call waits, and after
-    `max_wait` seconds raises `JournalError`.
+    `max_wait` seconds raises `JournalError`. So does a write while Redis is full.
     """
 
     def __init__(self, url: str, *, retention: float = RETENTION, max_wait: float = 120) -> None:
@@ -76,6 +77,7 @@ class RedisJournal(anyio.AsyncContextManagerMixin):
         return await self.link.call_for_each(_SCRIPT, op, members, *more)
 
     async def claim(self, claims: Sequence[Claim]) -> Sequence[Entry | None]:
+        """Become the only writer of these streams. Returns what is stored of each, or None if it is new."""
         asked = [(c.id, encode(c.request).decode(), fingerprint(c.request), c.fresh) for c in claims]
         answers: list[Entry | None] = []
         for claim, (afresh, stored, place) in zip(claims, await self._for_each("claim", asked), strict=True):
@@ -91,9 +93,11 @@ class RedisJournal(anyio.AsyncContextManagerMixin):
         return _record(stored[0], snapshot)
 
     def let_go(self, id: str) -> None:
+        """Forget a stream that we will write no more."""
         self._tenures.pop(id, None)
 
     def still_ours(self, ids: Iterable[str], now: int) -> None:
+        """Note that Redis took these streams to be ours at `now`, in microseconds of its clock."""
         for id in ids:
             if tenure := self._tenures.get(id):
                 tenure.ours_at = now
@@ -176,13 +180,16 @@ class RedisJournal(anyio.AsyncContextManagerMixin):
         return [id for id, place in zip(ids, places, strict=True) if not place]
 
     async def get(self, id: str) -> Record | None:
+        """All that is stored of a stream, or None if the id is unknown or has expired."""
         return (await self.get_many([id]))[0]
 
     async def get_many(self, ids: Sequence[str]) -> Sequence[Record | None]:
+        """`get` for each id, in few calls."""
         found = zip(ids, await self._for_each("get", ids), strict=True)
         return [_record(each[0], to_snapshot(id, *each[1:])) if each else None for id, each in found]
 
     async def read(self, id: str, after: int = 0) -> Batch:
+        """The entries that follow the cursor `after`, each with its own."""
         [found] = await self.read_many([(id, after)])
         return found[0] if found else []
 
@@ -193,12 +200,15 @@ class RedisJournal(anyio.AsyncContextManagerMixin):
         return [following(*pair, *each) if each else None for pair, each in zip(wanted, found, strict=True)]
 
     async def label(self, name: str, id: str) -> None:
+        """Make `name` stand for a stored stream, in place of any other, for as long as that is kept."""
         await self.link.call(_SCRIPT, "label", name, id)
 
     async def labelled(self, name: str) -> str | None:
+        """The id that `name` stands for."""
         return await self.link.call(_SCRIPT, "labelled", name) or None
 
     async def counts(self) -> dict[Status, int]:
+        """How many streams have each status."""
         return {Status(status): count for status, count in await self._after_pruning("counts")}
 
     async def _after_pruning(self, op: str, *args: Any) -> Any:
@@ -208,10 +218,29 @@ class RedisJournal(anyio.AsyncContextManagerMixin):
         return found
 
     async def list(
-        self, *, status: Status | None = None, after: str | None = None, limit: int = 100
+        self,
+        *,
+        status: Status | None = None,
+        after: str | None = None,
+        limit: int = 100,
+        newest_first: bool = False,
+        containing: str | None = None,
     ) -> Sequence[Summary]:
-        page = await self._after_pruning("list", status or "all", after is not None and after, max(limit, 0))
-        return [Summary(id, Status(status), int(attempts)) for id, status, attempts in page]
+        """One page of streams, in order of arrival or the reverse.
+
+        `after` is the last id of the page before. `containing` keeps the ids that hold this exact text.
+        """
+        page: list[Summary] = []
+        position = after is not None and after
+        at_once = _SEARCHED_AT_ONCE if containing else limit
+        while len(page) < limit:
+            found, position = await self._after_pruning(
+                "list", status or "all", position, at_once, newest_first, containing or ""
+            )
+            page += [Summary(id, Status(status), int(attempts)) for id, status, attempts in found]
+            if position is False:
+                break
+        return page[:limit]
 
 
 def _record(request: str, snapshot: Snapshot) -> Record:

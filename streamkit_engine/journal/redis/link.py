@@ -5,6 +5,7 @@ A call that got no answer is sent again, so every script must be safe to run twi
 
 import asyncio
 import hashlib
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ import msgspec
 
 from ...errors import ConfigError, JournalError
 from ...runtime.log import log
+from ..store import StoreFull
 
 
 @contextmanager
@@ -62,6 +64,8 @@ class Script:
 class Link:
     def __init__(self, url: str, max_wait: float) -> None:
         self.max_wait = max_wait
+        self.max_wait_for_room = math.inf
+        """A shorter limit, for while Redis is full."""
         self._factory = _connection_factory(url)
         settings = self._factory.connection_kwargs
         self.address = settings.get("path") or f"{settings.get('host')}:{settings.get('port', 6379)}"
@@ -94,11 +98,14 @@ class Link:
             try:
                 reply = await self._send(script, op, packed)
             except FAILURES as error:
-                if not (patient and _will_pass(error)) or anyio.current_time() - began >= self.max_wait:
-                    raise JournalError(f"Redis at {self.address}: {self._describe(error)}") from None
+                full = isinstance(error, exceptions.OutOfMemoryError)
+                max_wait = min(self.max_wait, self.max_wait_for_room) if full else self.max_wait
+                if not (patient and _will_pass(error)) or anyio.current_time() - began >= max_wait:
+                    raise self._explain(error) from None
                 if not self._down:
                     self._down = True
-                    log(WARNING, "redis.down", address=self.address, error=type(error).__name__)
+                    event = "redis.full" if full else "redis.down"
+                    log(WARNING, event, address=self.address, error=type(error).__name__)
                 await anyio.sleep(_PAUSE)
             else:
                 if self._down:
@@ -127,9 +134,14 @@ class Link:
             self._idle.append(connection)
             return reply
 
-    def _describe(self, error: Exception) -> str:
+    def _explain(self, error: Exception) -> JournalError:
+        if isinstance(error, exceptions.OutOfMemoryError):
+            return StoreFull(
+                f"Redis at {self.address} is full. Raise its maxmemory, or shorten the workers' --retention"
+            )
         text = str(error) or type(error).__name__
-        return text.replace(self._password, "***") if self._password else text
+        text = text.replace(self._password, "***") if self._password else text
+        return JournalError(f"Redis at {self.address}: {text}")
 
 
 async def ask(connection: AbstractConnection, *command: Any) -> Any:
