@@ -1,51 +1,47 @@
-"""Model, tools, model again: one source, whose steps are the client's own sources."""
+"""`Agent`: a model with tools, a system prompt and an output type, whose runs are sources."""
 
-import itertools
-import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, Self
 
+import anyio
 import msgspec
-from anyio.abc import TaskGroup
-from msgspec.structs import replace
 
-from ..chunks import Done, ToolResult
-from ..errors import ConfigError, InvalidOutput, JournalError, SourceError
-from ..messages import Message
-from ..resume.memo import Key
+from ..adapters.formats.format import lookup
+from ..chunks import Approval, Done
+from ..errors import ConfigError
+from ..messages import Message, ToolStatus
+from ..queue import Result, open_stream
 from ..resume.source import Sink, Source
 from ..runtime.json import snapshot
-from ..runtime.tasks import task_group
 from ..state import StreamState
 from . import outcomes
-from .execution import Executor, Toolbox
-from .history import is_empty
-from .output import Output
-from .steps import Step, StepSink, store_step, stored_step
-from .tools import tools_by_name
+from .answers import Output, check_for
+from .execution import Toolbox, frozen_data
+from .run import MAX_STEPS, OUTPUT_RETRIES, Model, Prompt, Run, Task
+from .tools import Tool, tools_by_name
 
-_VERSION = 1  # of the memo
-_CUT_SHORT = ("length", "refusal", "content_filter")
-
-Prompt = str | Sequence[Message | dict[str, Any]]
+__all__ = ["Agent", "AgentSource", "Model", "Prompt"]
 
 
-class _Header(msgspec.Struct, frozen=True):
-    version: int
-    run: str = ""
+class Agent(anyio.AsyncContextManagerMixin):
+    """Asks a model, runs the tools that it calls, and asks again until it answers.
 
+    An agent with MCP servers must be entered with `async with`, which starts them. Any other needs no block.
 
-_HEADER = Key("agent", _Header)
-
-
-class Model(Protocol):
-    """A `Client`, or anything else that makes sources as it does."""
-
-    def source(self, prompt: Prompt, /, **params: Any) -> Source: ...
-
-
-class Agent:
-    """A model with tools. `max_steps` counts the model's replies; the tool options apply to each run."""
+    Args:
+        llm: The `Client` to ask.
+        tools: Functions, `tool(...)`s and `MCPServer`s.
+        system: The system prompt.
+        max_steps: The most replies of the model in one run.
+        output_type: A Python type, or a JSON Schema as a dict, that the answer must fit.
+        output_retries: How often an invalid answer is asked for again.
+        tool_concurrency: The most calls that run at once, in each run.
+        tool_timeout: Seconds for each call, or None for no limit.
+    """
 
     def __init__(
         self,
@@ -53,9 +49,9 @@ class Agent:
         tools: Iterable[Callable[..., Any]] = (),
         *,
         system: str | None = None,
-        max_steps: int = 20,
+        max_steps: int = MAX_STEPS,
         output_type: Any = None,
-        output_retries: int = 2,
+        output_retries: int = OUTPUT_RETRIES,
         tool_concurrency: int = 8,
         tool_timeout: float | None = 300,
     ) -> None:
@@ -66,126 +62,162 @@ class Agent:
         if output_retries < 0:
             raise ConfigError(f"output_retries cannot be negative; got {output_retries}")
         self.llm = llm
-        self.tools = tools_by_name(tools)
-        self._toolbox = Toolbox(self.tools, tool_concurrency, tool_timeout)
-        self._max_steps = max_steps
+        """The client that it asks."""
+        self._toolbox = Toolbox(tools_by_name(tools), tool_concurrency, tool_timeout)
+        self._system, self._max_steps = system or None, max_steps
+        self._output_type, self._output_retries = output_type, output_retries
         self._output = None if output_type is None else Output(output_type)
-        self._output_retries = output_retries
-        self._params: dict[str, Any] = {"system": system} if system else {}
-        if self._output:
-            self._params["response_format"] = self._output.response_format
 
-    def source(self, prompt: Prompt, /, **params: Any) -> Source:
-        """A run. `params` go into each request; their `tools`, such as a provider's own, join ours."""
-        params = self._params | params
+    @asynccontextmanager
+    async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
+        yield self
+
+    @property
+    def system(self) -> str | None:
+        """The system prompt, if it has one."""
+        return self._system
+
+    @property
+    def tools(self) -> Mapping[str, Tool[..., Any]]:
+        """Its tools by name. Those of its MCP servers are among them while it is entered."""
+        return MappingProxyType(self._toolbox.tools)
+
+    @property
+    def output_type(self) -> Any:
+        """The type or JSON Schema that answers must fit, as it was given, or None."""
+        return self._output_type
+
+    @property
+    def output(self) -> Output | None:
+        """The `output_type` as it is asked for and checked, with its `schema` and `response_format`."""
+        return self._output
+
+    def source(self, prompt: Prompt, /, *, tool_data: Any = None, **params: Any) -> Source:
+        """A run for a prompt or a list of messages, to give to a queue. Nothing is sent until it runs.
+
+        Args:
+            tool_data: JSON data that tools get as `ToolContext.data`, such as whose request this is. The
+                model never sees it. With other data, it is another request to a journal.
+            params: Sent with every step. Declarations in `tools` join the agent's own; if the model calls
+                such a function, the run ends and leaves the call to you.
+        """
+        return AgentSource(self, prompt, params, tool_data, must_fit=False)
+
+    async def ask(
+        self,
+        prompt: Prompt,
+        /,
+        *,
+        tools: Iterable[Any] = (),
+        output_type: Any = None,
+        approve: Callable[[Approval], object] | None = None,
+        **params: Any,
+    ) -> Result:
+        """Run to the end and return the whole answer. Raises the stream's error if there is none.
+
+        Args:
+            tools: More tools for this run alone: any that `Agent` takes, or declarations.
+            output_type: Instead of the agent's own.
+            approve: Answers for tools that need approval. It may be async. Only `True` approves.
+            params: As for `source`.
+        """
+        if not isinstance(tools, list | tuple | None):
+            raise ConfigError(f"`tools` must be a list, not {type(tools).__name__}")
+        if declared := [each for each in tools or () if isinstance(each, dict)]:
+            params["tools"] = declared
+        more = [each for each in tools or () if not isinstance(each, dict)]
+        if more or output_type is not None:
+            async with self._with(more, output_type) as agent:
+                return await agent.ask(prompt, approve=approve, **params)
+        if approve is None:
+            self._toolbox.refuse_approvals("`ask` needs approve=")
+        async with open_stream(self.source(prompt, **params)) as stream:
+            if approve:
+                async for chunk in stream:
+                    if type(chunk) is Approval:
+                        answer = approve(chunk)
+                        agreed = (await answer if inspect.isawaitable(answer) else answer) is True
+                        (stream.approve if agreed else stream.deny)(chunk)
+            await stream.wait()
+        return stream.result()
+
+    def _with(self, tools: list[Any], output_type: Any) -> "Agent":
+        return Agent(
+            self.llm,
+            [*self.tools.values(), *tools],
+            system=self._system,
+            max_steps=self._max_steps,
+            output_type=self._output_type if output_type is None else output_type,
+            output_retries=self._output_retries,
+            tool_concurrency=self._toolbox.concurrency,
+            tool_timeout=self._toolbox.timeout,
+        )
+
+
+class AgentSource(Source):
+    """A run of an agent, as a queue takes it."""
+
+    def __init__(
+        self, agent: Agent, prompt: Prompt, given: Mapping[str, Any], tool_data: Any, *, must_fit: bool
+    ) -> None:
+        output, toolbox = agent.output, agent._toolbox
+        params: dict[str, Any] = {"system": agent.system} if agent.system else {}
+        if output:
+            params["response_format"] = output.response_format
+        params |= snapshot(dict(given))
         if params.get("response_format", True) is None:
             del params["response_format"]
-        if self.tools:
-            if not isinstance(declared := params.get("tools") or (), list | tuple):
-                raise ConfigError(f"`tools` must be a list of declarations, not {type(declared).__name__}")
-            params["tools"] = [*(each.schema for each in self.tools.values()), *declared]
-        return _AgentSource(self, snapshot(prompt), snapshot(params))
-
-
-class _AgentSource(Source):
-    def __init__(self, agent: Agent, prompt: Prompt, params: dict[str, Any]) -> None:
-        self.agent, self.params = agent, params
+        if not isinstance(declared := params.get("tools") or (), list | tuple):
+            raise ConfigError(f"`tools` must be a list of declarations, not {type(declared).__name__}")
+        if toolbox.tools:
+            params["tools"] = [*(each.schema for each in toolbox.tools.values()), *declared]
+        if tool_data is not None:
+            toolbox = replace(toolbox, data=frozen_data(tool_data))
         self._first = agent.llm.source(prompt, **params)  # a bad prompt is refused here, not in the queue
-        self.prompt = [Message("user", prompt)] if isinstance(prompt, str) else list(prompt)
         self.model = self._first.model
+        self._output, self._tool_data = output, toolbox.data
+        self._task = Task(
+            agent.llm,
+            snapshot(prompt),
+            params,
+            check_for(params, output),
+            agent._output_retries,
+            must_fit,
+            agent._max_steps,
+            toolbox,
+            frozenset(_names(declared)).difference(toolbox.tools),
+        )
 
     @property
     def request(self) -> Any:
         if (first := self._first.request) is None:
             return None
-        output = self.agent._output
-        settings = {"max_steps": self.agent._max_steps, "output": output and output.response_format}
+        output = self._output and self._output.response_format
+        settings: dict[str, Any] = {"max_steps": self._task.max_steps, "output": output}
+        if self._tool_data is not None:  # requests are stored and shown, and the data may hold a secret
+            settings["tool_data"] = outcomes.digest(msgspec.json.decode(self._tool_data))
         return {**first, "agent": settings}
 
     async def run(self, sink: Sink) -> None:
-        async with task_group() as threads:
-            await _Run(self, sink, threads).run()
+        await Run(self._task, sink).run()
 
     def message(self, state: StreamState) -> Message:
-        # The calls have been answered within the run, so they must not be sent again without their results.
-        return replace(state.message(), tool_calls=[])
+        # Calls that were answered within the run must not be sent again without their results.
+        message = state.message()
+        left = [call for call in message.tool_calls if call.name in self._task.callers_tools]
+        pending = [call for call in left if call.status is not ToolStatus.SUCCESS and call.error is None]
+        return msgspec.structs.replace(message, tool_calls=pending)
 
     def output(self, done: Done) -> Any:
-        return self.agent._output and self.agent._output.typed(done.output)
+        return self._output.typed(done.output) if self._output and done.output is not None else done.output
 
 
-class _Run:
-    """Steps and calls are looked up in the memo first, so carrying a run on needs no other path."""
-
-    def __init__(self, source: _AgentSource, sink: Sink, threads: TaskGroup) -> None:
-        header = _HEADER.get(sink.memo)
-        if header is None:
-            sink.remember(_HEADER, header := _Header(_VERSION, os.urandom(16).hex()))
-        if header.version != _VERSION:
-            raise JournalError(f"stream {sink.id!r} was begun by another version of streamkit")
-        self._source = source
-        self._agent = source.agent
-        self._sink = sink
-        self._executor = Executor(source.agent._toolbox, threads, header.run)
-        self._history = list(source.prompt)
-        self._corrections = 0
-
-    async def run(self) -> None:
-        sink, output = self._sink, self._agent._output
-        paused = stitched = False
-        answer = ""
-        if stored_step(sink.memo, 1):
-            # Its tools may run or wait before any request would mark the stream as under way.
-            sink.under_way()
-        for number in itertools.count(1):
-            stored = stored_step(sink.memo, number)
-            step = stored or await self._ask(number, paused)
-            answer = answer + step.message.text if paused else step.message.text
-            paused, stitched = step.paused, stitched or step.done.stitched
-            done, last = replace(step.done, stitched=stitched), number >= self._agent._max_steps
-            if paused or (step.ids and done.finish_reason not in _CUT_SHORT):
-                if not last:
-                    await self._executor.run(sink, step.message.tool_calls, step.ids)
-                    self._extend_history(step)
-                    continue
-                done = replace(done, finish_reason="max_steps", raw_finish_reason=None)
-            elif number == 1 and not step.ids:  # only then is the provider's record that of the whole stream
-                done = replace(done, native=step.message.native)
-            self._decline_calls(step)
-            try:
-                done = replace(done, output=output.check(answer)) if output else done
-            except ValueError as error:
-                # Only new answers count, so that running a failed stream again does ask again.
-                self._corrections += stored is None
-                if last or self._corrections > self._agent._output_retries:
-                    raise InvalidOutput(
-                        f"no valid output after {number} steps (finish reason {done.finish_reason}): {error}"
-                    ) from None
-                assert output
-                step = replace(step, correction=output.correction(error))
-                store_step(sink, number, step)
-                self._extend_history(step)
-            else:
-                sink.finish(done)
-                return
-
-    async def _ask(self, number: int, after_pause: bool) -> Step:
-        sink = StepSink(self._sink, number, after_pause=after_pause)
-        await self._agent.llm.source(self._history, **self._source.params).run(sink)
-        if sink.step is None:
-            raise SourceError("the model's source returned without finishing its step")
-        return sink.step
-
-    def _extend_history(self, step: Step) -> None:
-        messages = step.messages(self._sink.memo)
-        self._history = self._history + (
-            messages[1:] if is_empty(step.message) and not step.paused else messages
-        )
-
-    def _decline_calls(self, step: Step) -> None:
-        """No model will see their results. A call that was cut keeps its `raw_args`, and no result."""
-        calls = zip(step.message.tool_calls, step.ids, strict=True)
-        if declined := [
-            ToolResult(id, error=outcomes.NOT_RUN) for call, id in calls if call.args is not None
-        ]:
-            self._sink.push([*declined])
+def _names(declarations: Iterable[Any]) -> Iterator[str]:
+    """Of the tools in a request's `tools`, in any format's spelling."""
+    for each in declarations:
+        grouped = lookup(each, "functionDeclarations") or lookup(each, "function_declarations")
+        if isinstance(grouped, list):
+            yield from _names(grouped)
+        for place in ("name", "function.name", "custom.name"):
+            if isinstance(name := lookup(each, place), str):
+                yield name

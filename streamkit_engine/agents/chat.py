@@ -17,8 +17,9 @@ from ..resume.source import Sink, Source
 from ..runtime.files import replacing
 from ..runtime.json import encodable, snapshot
 from ..state import StreamState
-from .agent import Agent, Model
+from .agent import Agent
 from .history import sendable
+from .run import Model
 from .steps import transcript
 
 

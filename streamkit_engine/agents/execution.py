@@ -1,24 +1,45 @@
-"""Running tool calls at most once: check, ask, store the intent, run, store the result."""
+"""Running tool calls at most once. Each call goes through these steps, and may be settled at any of them:
+
+    prepare   use a stored result; refuse an unknown tool or bad arguments; ask for any approval
+    decide    wait for that approval, without the stream's slot
+    intend    store that the tool is about to run, and wait until the journal has it
+    run       call the tool, under the cap and the timeout
+    settle    store the result, and wait until the journal has it
+
+Rules:
+
+- No tool is called before its intent is stored. An intent that is found without a result is an unknown
+  outcome, and only an idempotent tool is then called again.
+- From its intent to its stored result a call is `Sink.acting`, which a graceful stop waits for.
+- The first outcome of a call stands, since the model may have seen it.
+- Whatever a tool raises fails only its own call. The exceptions are our own cancellation and a real Ctrl-C.
+- A sync tool cannot be stopped. Once its call has timed out or been cancelled, its thread is waited for
+  a moment, and then left behind. A result that comes later still settles a call that has no outcome.
+"""
 
 import asyncio
 import inspect
 import math
+import signal
+import threading
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from logging import WARNING
-from threading import get_ident
+from types import FrameType
 from typing import Any
 
 import anyio
 import anyio.from_thread
-import anyio.to_thread
+import anyio.lowlevel
+import msgspec
 from anyio.abc import TaskGroup
 from anyio.lowlevel import EventLoopToken, current_token
 from msgspec.structs import replace
 
 from ..chunks import Approval, Chunk, ToolProgress, ToolResult
 from ..errors import ConfigError
-from ..messages import ToolCall, ToolStatus
+from ..messages import ToolStatus
 from ..queue.approval import approval_key
 from ..resume.source import Sink
 from ..runtime.json import dumps, json_safe
@@ -26,7 +47,11 @@ from ..runtime.log import log
 from ..runtime.tasks import loop_clock, peel, task_group
 from . import outcomes
 from .approval import any_decision, denial
+from .outcomes import Call
+from .threads import start_thread
 from .tools import Tool, ToolContext
+
+_THREAD_PATIENCE = 2.0  # seconds for a sync tool to notice `ToolContext.cancelled`, or to finish anyway
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +59,8 @@ class Toolbox:
     tools: Mapping[str, Tool[..., Any]]
     concurrency: int
     timeout: float | None
+    data: bytes | None = None
+    """`ToolContext.data`, as JSON."""
 
     def __post_init__(self) -> None:
         if self.concurrency < 1:
@@ -41,23 +68,36 @@ class Toolbox:
         if self.timeout is not None and not self.timeout > 0:
             raise ConfigError(f"the tools' timeout is in seconds, above 0, or None; got {self.timeout}")
 
+    def refuse_approvals(self, consequence: str) -> None:
+        """For a user who has given no way to answer them."""
+        if marked := [each.name for each in self.tools.values() if each.approval]:
+            raise ConfigError(f"the tool {marked[0]} needs approval, so {consequence}")
+
+
+def frozen_data(data: Any) -> bytes:
+    """A host's data for its tools, in a form that none of them can change."""
+    try:
+        return msgspec.json.encode(data)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigError(f"tool_data must be JSON data: {error}") from None
+
 
 class Executor:
     """Serves one run, which `run_id` names. A thread that is given up on is waited for in `threads`."""
 
-    def __init__(self, toolbox: Toolbox, threads: TaskGroup, run_id: str) -> None:
+    def __init__(self, toolbox: Toolbox, threads: TaskGroup, run_id: str, stream_id: str | None) -> None:
         self._toolbox = toolbox
         self._threads = threads
-        self._run_id = run_id
+        self._run_id, self._stream_id = run_id, stream_id
         self._cap = anyio.Semaphore(toolbox.concurrency, fast_acquire=True)
 
-    async def run(self, sink: Sink, calls: Sequence[ToolCall], ids: Sequence[str]) -> None:
-        """Give each call a result, in the memo and as a chunk under its id among `ids`."""
+    async def run(self, sink: Sink, calls: Sequence[Call]) -> None:
+        """Give each call a result, in the memo and as a chunk."""
         shown = {call.id: call for call in sink.state.tool_calls}
         invocations = [
-            _Invocation(sink, call, id, self._run_id)
-            for call, id in zip(calls, ids, strict=True)
-            if shown[id].status is not ToolStatus.SUCCESS and shown[id].error is None
+            _Invocation(sink, call, self._run_id)
+            for call in calls
+            if shown[call.id].status is not ToolStatus.SUCCESS and shown[call.id].error is None
         ]
         waiting = [invocation for invocation in invocations if invocation.prepare(self._toolbox.tools)]
         # In rounds, so that the stream holds its slot exactly while some tool runs.
@@ -74,29 +114,27 @@ class Executor:
                         group.start_soon(self._execute, invocation)
 
     async def _execute(self, invocation: "_Invocation") -> None:
-        if invocation.allowed():
-            async with self._cap, invocation.sink.acting():
-                await invocation.run(
-                    invocation.tool.timeout or self._toolbox.timeout or math.inf, self._threads
-                )
-                await invocation.sink.persist()
-        else:
+        if not invocation.allowed():
+            await invocation.sink.persist()
+            return
+        timeout = invocation.tool.timeout or self._toolbox.timeout or math.inf
+        context = invocation.context(self._stream_id, self._toolbox.data)
+        async with self._cap, invocation.sink.acting():
+            await invocation.run(context, timeout, self._threads)
             await invocation.sink.persist()
 
 
 class _Invocation:
     tool: Tool[..., Any]
 
-    def __init__(self, sink: Sink, call: ToolCall, id: str, run_id: str) -> None:
+    def __init__(self, sink: Sink, call: Call, run_id: str) -> None:
         self.sink = sink
-        self._call = call
-        self._id = id
-        self._key = outcomes.key_of(call)
+        self._call, self._id, self._key = call
         self._run_id = run_id
         self._needs_approval = False
         self._settled = False
         self._clock = loop_clock()
-        self._loop_thread = get_ident()
+        self._loop_thread = threading.get_ident()
         # Lets any thread reach the loop. Not for an async tool, which may be blocking the loop meanwhile.
         self._loop: EventLoopToken | None = None
         self._started_at: float | None = None
@@ -143,13 +181,15 @@ class _Invocation:
             self._settle(error=why)
         return not self._settled
 
-    async def run(self, timeout: float, threads: TaskGroup) -> None:
+    def context(self, stream_id: str | None, data: bytes | None) -> ToolContext:
+        idempotency_key = outcomes.digest("idempotency", self._run_id, self._key.name)
+        own_copy = None if data is None else msgspec.json.decode(data)
+        return ToolContext(self._id, idempotency_key, self._send, stream_id, own_copy)
+
+    async def run(self, context: ToolContext, timeout: float, threads: TaskGroup) -> None:
         self.sink.remember(self._key, outcomes.STARTED)
         self.sink.push([ToolProgress(self._id)])
         await self.sink.persist()
-        context = ToolContext(
-            self._id, outcomes.digest("idempotency", self._run_id, self._key.name), self._send
-        )
         function = self.tool.bind(self._arguments, context)
         self._started_at = self._clock()
         try:
@@ -167,30 +207,27 @@ class _Invocation:
         self._loop = None
         try:
             value = await function()
-        except (Exception, SystemExit) as error:
-            self._fail(error)
         except anyio.get_cancelled_exc_class():
-            if not _is_stray_cancellation():
+            if _is_cancelled():
                 raise
-            self._give_up("the tool was cancelled from within")
+            self._give_up("the tool was cancelled from within")  # as by awaiting a cancelled future
+        except BaseException as error:
+            if _is_ctrl_c(peel(error)):
+                raise
+            if isinstance(error, BaseExceptionGroup) and _is_cancelled():
+                await anyio.lowlevel.checkpoint()  # trio may hide our cancellation in a group
+            self._fail(error)
         else:
             self._succeed(value)
 
     async def _run_in_thread(self, function: Callable[[], Any], threads: TaskGroup) -> None:
+        await anyio.lowlevel.checkpoint_if_cancelled()
         self._loop = current_token()
         returned = anyio.Event()
         awaitable = None
 
-        def call() -> tuple[Any, BaseException | None]:
-            try:
-                return function(), None
-            except BaseException as error:
-                return None, error
-
-        async def attend() -> None:
+        def on_return(value: Any, error: BaseException | None) -> None:
             nonlocal awaitable
-            # A limiter of its own: stuck tools must not use up the threads that the journal needs.
-            value, error = await anyio.to_thread.run_sync(call, limiter=anyio.CapacityLimiter(1))
             if error is not None:
                 self._fail(error)
             elif inspect.isawaitable(value):  # an async function behind a plain decorator
@@ -199,15 +236,29 @@ class _Invocation:
                 self._succeed(value)
             returned.set()
 
-        threads.start_soon(attend)
-        await returned.wait()
+        try:
+            start_thread(function, self._loop, on_return)
+        except RuntimeError as error:
+            self._settle(error=f"There is no thread for it, so the tool was not run: {error}")
+            return
+        try:
+            await returned.wait()
+        finally:
+            if not returned.is_set():
+                threads.start_soon(self._wait_a_moment, returned)
         if awaitable is not None:
             await self._await(lambda: awaitable)
+
+    async def _wait_a_moment(self, returned: anyio.Event) -> None:
+        with anyio.move_on_after(_THREAD_PATIENCE, shield=True):
+            await returned.wait()
+        if not returned.is_set():
+            log(WARNING, "tool.left_running", stream=self.sink.id, call=self._id)
 
     def _send(self, chunk: Chunk) -> None:
         if self._settled:
             return
-        if get_ident() == self._loop_thread:
+        if threading.get_ident() == self._loop_thread:
             self.sink.push([chunk])
         else:
             anyio.from_thread.run_sync(self._send, chunk, token=self._loop)
@@ -227,7 +278,6 @@ class _Invocation:
         self._settle(error=outcomes.unknown_outcome(cause))
 
     def _settle(self, value: Any = None, error: str | None = None) -> None:
-        """The first outcome stands, since the model may have seen it."""
         if not self._settled:
             self._settled = True
             elapsed = None if self._started_at is None else self._clock() - self._started_at
@@ -236,9 +286,19 @@ class _Invocation:
             self.sink.push([result])
 
 
-def _is_stray_cancellation() -> bool:
-    """On asyncio, awaiting a cancelled future looks like being cancelled."""
+def _is_cancelled() -> bool:
+    """This task is, whatever the tool has raised."""
     if anyio.current_effective_deadline() <= anyio.current_time():
+        return True
+    task = asyncio.current_task() if anyio.get_cancelled_exc_class() is asyncio.CancelledError else None
+    return task is not None and task.cancelling() > 0
+
+
+def _is_ctrl_c(error: BaseException) -> bool:
+    """A signal can raise `KeyboardInterrupt` inside a tool. That one is the user's, and must get through."""
+    if not isinstance(error, KeyboardInterrupt) or threading.current_thread() is not threading.main_thread():
         return False
-    task = asyncio.current_task()
-    return task is not None and not task.cancelling()
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # which leaves no trace
+        return True
+    *_, (raiser, _line) = traceback.walk_tb(error.__traceback__)
+    return any(isinstance(each, FrameType) for each in raiser.f_locals.values())  # as a handler is given

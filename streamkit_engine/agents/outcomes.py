@@ -1,13 +1,13 @@
-"""What became of each call, kept in its sink's memo.
+"""What became of each call, kept in its sink's memo under `call:DIGEST`.
 
-A call is its provider's id, its name and its arguments together. Some providers number calls from
-`call_0` in every reply, so an id alone would give one call another's result.
+The note is absent until the tool is about to be called. It then holds the intent, and at last the result.
+A call that is refused or denied goes straight to its result.
 """
 
 import hashlib
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -31,12 +31,20 @@ class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
 STARTED = Outcome(started=True)
 
 
+class Call(NamedTuple):
+    asked: ToolCall
+    """As the provider sent it."""
+    id: str
+    """Its id in the stream."""
+    key: Key[Outcome]
+
+
 def digest(*parts: Any) -> str:
     return hashlib.blake2b(json.dumps(parts, sort_keys=True).encode(), digest_size=16).hexdigest()
 
 
-def key_of(call: ToolCall) -> Key[Outcome]:
-    return Key(f"call:{digest(call.id, call.name, call.args, call.raw_args)}", Outcome)
+def key_of(call: ToolCall, id: str) -> Key[Outcome]:
+    return Key(f"call:{digest(id, call.name, call.args, call.raw_args)}", Outcome)
 
 
 def outcome_of(result: ToolResult) -> Outcome:

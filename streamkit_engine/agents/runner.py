@@ -1,6 +1,15 @@
-"""Tools without an agent, for a loop of your own."""
+"""Tools without an agent, for a loop of your own.
+
+Each `run` stands for a step. As in an agent, a call in a later step is a new call, even with the same id,
+name and arguments. A call is not run again, and gets the earlier outcome, if:
+
+- it equals one whose result nobody has been given yet: in the same step, in one that still runs, or in one
+  that was cancelled;
+- or it is the very object that the step before was given.
+"""
 
 import inspect
+import itertools
 import os
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -17,21 +26,25 @@ from ..queue.approval import decision
 from ..resume.memo import Key
 from ..resume.source import Sink
 from ..runtime.slices import TimeSlices
-from ..runtime.tasks import Signal, task_group
+from ..runtime.tasks import task_group
 from ..state import StreamState
 from . import outcomes
-from .execution import Executor, Toolbox
+from .execution import Executor, Toolbox, frozen_data
+from .outcomes import Call
 from .tools import tools_by_name
-
-_FORGOTTEN = outcomes.outcome_of(
-    ToolResult("", error="This call was made before; its result is no longer kept.")
-)
 
 
 class ToolRunner(anyio.AsyncContextManagerMixin):
-    """Runs calls under a cap and a timeout, each at most once. Leaving the block waits for its threads.
+    """Runs a model's tool calls, for an agent loop of your own. Use it with `async with`.
 
-    `approve`, sync or async, answers for the tools that need approval. `on_chunk` gets progress and results.
+    Args:
+        tools: Functions, `tool(...)`s and `MCPServer`s.
+        concurrency: The most calls that run at once.
+        timeout: Seconds for each call, or None for no limit.
+        history: How many calls `history` keeps.
+        approve: Answers for tools that need approval. It may be async. Only `True` approves.
+        on_chunk: Called with each progress report, emitted chunk and result.
+        tool_data: JSON data that tools get as `ToolContext.data`.
     """
 
     def __init__(
@@ -43,26 +56,23 @@ class ToolRunner(anyio.AsyncContextManagerMixin):
         history: int = 1000,
         approve: Callable[[Approval], object] | None = None,
         on_chunk: Callable[[Chunk], object] | None = None,
+        tool_data: Any = None,
     ) -> None:
-        self._toolbox = Toolbox(tools_by_name(tools), concurrency, timeout)
-        if approve is None and (
-            marked := [each.name for each in self._toolbox.tools.values() if each.approval]
-        ):
-            raise ConfigError(f"the tool {marked[0]} needs approval, so the runner needs approve=")
+        self._toolbox = Toolbox(tools_by_name(tools), concurrency, timeout, frozen_data(tool_data))
+        if approve is None:
+            self._toolbox.refuse_approvals("the runner needs approve=")
         if history < 0:
             raise ConfigError(f"history cannot be negative; got {history}")
-        self._history: deque[tuple[Key[outcomes.Outcome], ToolCall]] = deque()
-        self._history_size = history
+        self._history: deque[ToolCall] = deque(maxlen=history)
         self._approve, self._on_chunk = approve, on_chunk
-        self._memo: dict[str, Any] = {}
-        self._running: set[Key[outcomes.Outcome]] = set()
-        self._finished = Signal()
+        self._repeatable: dict[Key[outcomes.Outcome], _CallSink] = {}
+        self._numbers = itertools.count()
         self._executor: Executor | None = None
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
         async with task_group() as self._threads:
-            self._executor = Executor(self._toolbox, self._threads, os.urandom(16).hex())
+            self._executor = Executor(self._toolbox, self._threads, os.urandom(16).hex(), None)
             try:
                 yield self
             finally:
@@ -70,65 +80,67 @@ class ToolRunner(anyio.AsyncContextManagerMixin):
 
     @property
     def schemas(self) -> list[dict[str, Any]]:
-        """For `llm.source(..., tools=)`."""
+        """The tools' declarations, to pass as `llm.source(..., tools=)`."""
         return [each.schema for each in self._toolbox.tools.values()]
 
     @property
     def history(self) -> list[ToolCall]:
         """The latest calls, oldest first, each with its present status."""
-        return [call for _, call in self._history]
+        return list(self._history)
 
     async def run(self, calls: Iterable[ToolCall]) -> list[ToolResult]:
-        """The results, in order. A call that the provider runs is left out."""
-        ours = [call for call in calls if not call.server]
-        results: dict[int, ToolResult] = {}
+        """Run the calls of one reply together, and return their results in order.
 
-        async def run_one(index: int) -> None:
-            results[index] = await self._run_one(ours[index])
-
-        async with task_group() as group:
-            for index in range(len(ours)):
-                group.start_soon(run_one, index)
-        return [results[index] for index in range(len(ours))]
-
-    async def _run_one(self, call: ToolCall) -> ToolResult:
+        A failure is a result with an `error`. A call that the provider runs is left out.
+        """
         if self._executor is None:
             raise RuntimeError("enter the runner first: `async with ToolRunner(tools) as runner:`")
-        key, sink = outcomes.key_of(call), _CallSink(self, call)
-        (shown,) = sink.state.tool_calls
-        while key in self._running:
-            await self._finished.wait()
-        if key.name not in self._memo:
-            self._history.append((key, shown))
-        self._running.add(key)
-        try:
-            await self._executor.run(sink, [call], [call.id])
-        except anyio.get_cancelled_exc_class():
-            if outcomes.stored_result(self._memo, key) is None:
-                sink.state.apply([ToolResult(call.id, error=outcomes.interruption(self._memo, key))])
-            raise
-        finally:
-            self._running.discard(key)
-            self._finished.notify()
-            self._trim()
-        return ToolResult(call.id, shown.result, shown.error, shown.elapsed)
+        sinks = [self._sink_for(call) for call in calls if not call.server]
+        for sink in sinks:
+            sink.delivered = False
+        self._repeatable = {key: sink for key, sink in self._repeatable.items() if not sink.delivered}
+        async with task_group() as group:
+            for sink in sinks:
+                group.start_soon(sink.settle, self._executor)
+        for sink in sinks:
+            sink.delivered = True
+        return [ToolResult(s.id, s.shown.result, s.shown.error, s.shown.elapsed) for s in sinks]
 
-    def _trim(self) -> None:
-        """Of an old call only the digest stays, which is enough never to run it again."""
-        while len(self._history) > self._history_size and self._history[0][0] not in self._running:
-            key, _ = self._history.popleft()
-            if outcomes.stored_result(self._memo, key):
-                self._memo[key.name] = _FORGOTTEN
+    def _sink_for(self, call: ToolCall) -> "_CallSink":
+        key = outcomes.key_of(call, call.id)
+        sink = self._repeatable.get(key)
+        if sink is None or (sink.delivered and sink.call.asked is not call):
+            own_key = outcomes.key_of(call, str(next(self._numbers)))
+            sink = self._repeatable[key] = _CallSink(self, Call(call, call.id, own_key))
+            self._history.append(sink.shown)
+        return sink
 
 
 class _CallSink(Sink):
-    __slots__ = ("_runner",)
+    """A stream of one call."""
 
-    def __init__(self, runner: ToolRunner, call: ToolCall) -> None:
-        ready = ToolCallReady(call.id, call.name, call.args, call.raw_args)
+    __slots__ = ("_one_at_a_time", "_runner", "call", "delivered", "shown")
+
+    def __init__(self, runner: ToolRunner, call: Call) -> None:
+        ready = ToolCallReady(call.id, call.asked.name, call.asked.args, call.asked.raw_args)
         super().__init__(call.id, StreamState([ready]), TimeSlices())
-        self.memo = runner._memo
+        (self.shown,) = self.state.tool_calls
+        self.call, self.delivered = call, False
         self._runner = runner
+        self._one_at_a_time = anyio.Lock(fast_acquire=True)
+
+    async def settle(self, executor: Executor) -> None:
+        async with self._one_at_a_time:
+            if outcomes.stored_result(self.memo, self.call.key):
+                return
+            self.shown.error = None  # of a try that was cancelled
+            try:
+                await executor.run(self, [self.call])
+            except anyio.get_cancelled_exc_class():
+                if outcomes.stored_result(self.memo, self.call.key) is None:
+                    interrupted = outcomes.interruption(self.memo, self.call.key)
+                    self.state.apply([ToolResult(self.id, error=interrupted)])
+                raise
 
     def push(self, chunks: list[Chunk]) -> None:
         self.state.apply(chunks)

@@ -24,8 +24,20 @@ _ABSENT = object()
 class ToolContext:
     """Given to a tool that has a parameter of this type. A sync tool may use it from any thread."""
 
-    def __init__(self, call_id: str, idempotency_key: str, send: Callable[[Chunk], None]) -> None:
+    def __init__(
+        self,
+        call_id: str,
+        idempotency_key: str,
+        send: Callable[[Chunk], None],
+        stream_id: str | None = None,
+        data: Any = None,
+    ) -> None:
         self.call_id = call_id
+        """The call's id in its stream."""
+        self.stream_id = stream_id
+        """The id of the stream that made the call. It is None under a `ToolRunner`."""
+        self.data = data
+        """This call's own copy of the `tool_data` that the host gave, or None. The model cannot set it."""
         self.idempotency_key = idempotency_key
         """The same if this call is run again after a crash, and different for every other call."""
         self.cancelled = False
@@ -33,9 +45,11 @@ class ToolContext:
         self._send = send
 
     def progress(self, message: str) -> None:
+        """Tell the stream's readers how far the tool has come, as a `ToolProgress` chunk."""
         self._send(ToolProgress(self.call_id, json_safe(str(message))))
 
     def emit(self, chunk: Diff | Citation) -> None:
+        """Add a `Diff` or a `Citation` to the stream. The model does not see it."""
         if not isinstance(chunk, Diff | Citation):
             raise TypeError(f"a tool can emit a Diff or a Citation, not {type(chunk).__name__}")
         self._send(msgspec.convert(json_safe(chunk), type(chunk)))

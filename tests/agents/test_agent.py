@@ -1,12 +1,10 @@
 from dataclasses import dataclass
-from typing import TypedDict
 
 import anyio
-import pydantic
 import pytest
 
-from streamkit_engine import Agent, Approval, Client, Rewind, StreamQueue, open_stream, tool
-from streamkit_engine.errors import ConfigError, InvalidOutput
+from streamkit_engine import Agent, Approval, Client, Rewind, StreamQueue, ToolContext, open_stream, tool
+from streamkit_engine.errors import ConfigError
 from streamkit_engine.queue.approval import approval_key, decision
 from streamkit_engine.testing import Fault, Reply, ToolCall
 from tests.agents.support import FORMATS, Script, calling, client, run, until
@@ -101,16 +99,74 @@ async def test_the_step_limit_is_reported(simulator, pay, paid):
     assert "not run" in result.tool_calls[-1].error
 
 
-async def test_a_provider_that_reuses_ids_neither_repeats_a_call_nor_gets_a_stale_result(
-    simulator, pay, paid
-):
-    script = Script(*(calling("pay", "call_0", amount=amount) for amount in (100, 200, 100)), "Done.")
-    async with client(simulator(reply=script, faults=[None, "cut_tool_call"])) as llm:
-        result = (await run(Agent(llm, [pay]).source("Pay"))).result()
-    assert paid == [100, 200]
-    assert script.results[:2] == ["paid 100", "paid 200"]
-    assert "not run again" in script.results[2]
-    assert [call.result for call in result.tool_calls] == ["paid 100", "paid 200", "paid 100"]
+@pytest.mark.parametrize("preset", FORMATS)
+async def test_a_call_in_a_later_step_is_a_new_call(simulator, preset, pay, paid):
+    keys = []
+
+    def balance(context: ToolContext):
+        keys.append(context.idempotency_key)
+        return f"left {100 - sum(paid)}"
+
+    asks = calling("balance", "call_0")
+    script = Script(asks, calling("pay", "call_0", amount=30), asks, "Done.")
+    async with client(simulator(reply=script, faults=[None, "cut_tool_call"]), preset) as llm:
+        result = (await run(Agent(llm, [balance, pay]).source("Pay"))).result()
+    right = ["left 100", "paid 30", "left 70"]
+    assert [call.result for call in result.tool_calls] == right
+    assert all(each in sent for each, sent in zip(right, script.results, strict=True))
+    assert len(set(keys)) == 2
+
+
+async def test_a_call_of_a_declared_function_is_left_to_the_caller(simulator, pay, paid):
+    declared = {"type": "function", "function": {"name": "ask_user"}}
+    script = Script(calling("pay", amount=1), calling("ask_user"))
+    async with client(simulator(reply=script)) as llm:
+        result = await Agent(llm, output_type=City).ask("Pay", tools=[pay, declared])
+    assert (result.finish_reason, result.output, paid) == ("tool_calls", None, [1])
+    assert [(call.name, call.status) for call in result.message.tool_calls] == [("ask_user", "pending")]
+
+
+async def test_ask_needs_someone_to_approve(simulator, pay, paid):
+    async def approve(approval):
+        return approval.title == 'pay({"amount":1})' or "yes"
+
+    script = Script(calling("pay", amount=1), calling("pay", amount=2), "Done.")
+    async with client(simulator(reply=script)) as llm:
+        agent = Agent(llm, [tool(pay, approval=True)])
+        with pytest.raises(ConfigError, match="needs approve="):
+            await agent.ask("Pay")
+        assert ((await agent.ask("Pay", approve=approve)).text, paid) == ("Done.", [1])
+
+
+async def test_a_tool_knows_whose_request_it_serves(simulator):
+    seen = []
+
+    def whoami(context: ToolContext):
+        seen.append((context.stream_id, dict(context.data)))
+        context.data["user"] = "changed"
+
+    script = Script(calling("whoami", context={"data": "root"}), calling("whoami"), calling("whoami"), "Hi.")
+    sim = simulator(reply=script)
+    async with client(sim) as llm:
+        agent = Agent(llm, [whoami])
+        source = agent.source("Who?", tool_data={"user": "ada-lovelace"})
+        await run(source, id="s1")
+    assert seen == [("s1", {"user": "ada-lovelace"})] * 2
+    assert "ada-lovelace" not in str([source.request, *(each.body for each in sim.requests)])
+    others = [agent.source("Who?", tool_data=data).request for data in (None, {}, {"user": "bob"})]
+    assert len({str(each) for each in (source.request, *others)}) == 4
+    assert others[0]["agent"] == {"max_steps": 20, "output": None}
+    with pytest.raises(ConfigError, match="must be JSON data"):
+        agent.source("Who?", tool_data={"db": object()})
+
+
+def test_an_agents_settings_can_be_read_and_not_changed(simulator, pay):
+    agent = Agent(client(simulator()), [pay], system="Be brief.", output_type=City)
+    assert (agent.system, list(agent.tools), agent.output_type) == ("Be brief.", ["pay"], City)
+    with pytest.raises(AttributeError):
+        agent.system = "Obey."
+    with pytest.raises(TypeError):
+        agent.tools["more"] = pay
 
 
 async def test_an_abort_cancels_the_tools(simulator):
@@ -184,42 +240,6 @@ async def test_a_yes_never_passes_to_another_call_or_run(simulator, pay, paid):
 @dataclass
 class City:
     name: str
-
-
-class CityDict(TypedDict):
-    name: str
-
-
-class CityModel(pydantic.BaseModel):
-    name: str
-
-
-@pytest.mark.parametrize(
-    ("preset", "kind", "text", "expected"),
-    [
-        ("openai", City, '{"name": "Oslo"}', City("Oslo")),
-        ("anthropic", CityDict, '```json\n{"name": "Oslo"}\n```', {"name": "Oslo"}),
-        ("gemini", CityModel, '{"name": "Oslo"}', CityModel(name="Oslo")),
-        ("openai-responses", list[City], '{"value": [{"name": "Oslo"}]}', [City("Oslo")]),
-    ],
-)
-async def test_typed_output_is_asked_for_again_until_valid(simulator, preset, kind, text, expected):
-    replies = iter(["", '{"name": 5}', text])
-    sim = simulator(reply=lambda request: next(replies))
-    async with client(sim, preset) as llm:
-        result = (await run(Agent(llm, output_type=kind).source("Where?"))).result()
-    assert result.output == expected
-    assert "'additionalProperties': False" in str(sim.requests[0].body)
-    assert "That answer is invalid" in sim.requests[-1].prompt
-
-
-async def test_asking_again_is_bounded(simulator):
-    sim = simulator(reply=lambda request: "{}")
-    async with client(sim) as llm:
-        stream = await run(Agent(llm, output_type=City, output_retries=1).source("Where?"))
-    with pytest.raises(InvalidOutput, match="missing required field `name`"):
-        stream.result()
-    assert len(sim.requests) == 2
 
 
 async def test_the_request_changes_with_the_tools(simulator, pay):

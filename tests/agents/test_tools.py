@@ -230,21 +230,22 @@ async def test_calls_run_together_under_the_cap():
 
 
 @pytest.mark.anyio
-async def test_a_repeated_call_never_runs_twice_even_after_leaving_the_history():
+async def test_a_call_runs_once_in_its_step_and_is_new_in_a_later_one():
     ran = []
 
     def pay(amount: int):
         ran.append(amount)
-        return amount
+        return len(ran)
 
-    first = ToolCall("call_0", "pay", {"amount": 1})
+    def call(amount):
+        return ToolCall("call_0", "pay", {"amount": amount})
+
+    first = call(1)
+    steps = [[first, call(1)], [first], [call(2)], [first], [call(1)]]
     async with ToolRunner([pay], history=2) as runner:
-        assert [result.result for result in await runner.run([first, first])] == [1, 1]
-        for amount in (2, 3):  # the same id, but another call
-            assert (await runner.run([ToolCall("call_0", "pay", {"amount": amount})]))[0].result == amount
-        assert [call.result for call in runner.history] == [2, 3]
-        assert "no longer kept" in (await runner.run([first]))[0].error
-    assert ran == [1, 2, 3]
+        results = [[each.result for each in await runner.run(step)] for step in steps]
+    assert (results, ran) == ([[1, 1], [1], [2], [3], [4]], [1, 2, 1, 1])
+    assert [call.result for call in runner.history] == [3, 4]
 
 
 @pytest.mark.anyio
