@@ -12,20 +12,21 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from streamkit_engine.testing import RecordedRequest, Simulator, Statistics
+from streamkit_engine.testing.connections import Disruption
 
 
 class Server:
     """`with Server(tls=True, tokens=200, tokens_per_second=50) as server:`
 
     Takes the simulator's options, which must pickle. `record` is off unless asked for.
-    With `tls`, clients must trust `server.ca_file`.
+    With `tls`, clients must trust `server.ca_file`. `http2=True` implies `tls`.
     """
 
     url: str
 
     def __init__(self, *, tls: bool = False, profile: str = "fast", **options: Any) -> None:
         self.ca_file: str | None = None
-        self._tls = tls
+        self._tls = tls or options.get("http2", False)
         self._options = {"name": profile, "record": False, **options}
         self.answer = Simulator.profile(**self._options).answer
         self._lock = threading.Lock()
@@ -66,6 +67,9 @@ class Server:
 
     def outage(self, seconds: float, how: Literal["503", "reset"] = "503") -> None:
         self._ask(("outage", seconds, how))
+
+    def disrupt(self, how: Disruption, connection: int | None = None, seconds: float | None = None) -> None:
+        self._ask(("disrupt", how, connection, seconds))
 
     def cpu_time(self) -> float:
         """Seconds of CPU that the server has used, to tell whether it was the bottleneck."""
@@ -121,6 +125,7 @@ def _serve() -> None:
             "requests": lambda: simulator.requests,
             "statistics": simulator.statistics,
             "outage": simulator.outage,
+            "disrupt": simulator.disrupt,
             "cpu_time": time.process_time,
         }
         answer: object = simulator.url

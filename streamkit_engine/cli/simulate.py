@@ -44,6 +44,8 @@ _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "limit_headers": ("announce the limits in these headers", {"choices": CHOICES["limit_headers"][1:]}),
     "cert_file": ("serve TLS with this certificate", {"metavar": "PEM"}),
     "key_file": ("and this key", {"metavar": "PEM"}),
+    "http2": ("offer HTTP/2 as well; needs --cert-file", _FLAG),
+    "max_concurrent_streams": ("streams allowed on one HTTP/2 connection (default: 100)", _NUMBER),
     "record": ("keep every request, and count them per prompt in /stats", _FLAG),
 }
 

@@ -1,28 +1,22 @@
-"""Events into HTTP chunks, in any of the ways that the standards allow."""
+"""Events into the pieces of a body, in any of the ways that the standards allow."""
 
 import re
 import zlib
 
 from .faults import FaultKind
+from .http import Channel
 
 _UNKNOWN_EVENT = b'event: novelty\ndata: {"type":"novelty","novelty":{"seen":false}}\n\n'
 
 
-def chunk(data: bytes) -> bytes:
-    return b"%x\r\n%b\r\n" % (len(data), data) if data else b""
-
-
 class Framing:
-    def __init__(self, quirks: frozenset[str]) -> None:
+    def __init__(self, quirks: frozenset[str], channel: Channel) -> None:
+        self._frame = channel.framer(bytewise=FaultKind.SPLIT_BYTES in quirks)
         self._quirks = quirks
         self._start = b"\xef\xbb\xbf" if FaultKind.BOM in quirks else b""
         self._gzip = zlib.compressobj(wbits=31) if FaultKind.GZIP in quirks else None
-        self.encode = self._encode if quirks else chunk
-        self.headers = {
-            "content-type": "text/event-stream; charset=utf-8",
-            "cache-control": "no-cache",
-            "transfer-encoding": "chunked",
-        }
+        self.encode = self._encode if quirks else self._frame
+        self.headers = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
         if self._gzip:
             self.headers["content-encoding"] = "gzip"
 
@@ -43,9 +37,7 @@ class Framing:
         events, self._start = self._start + events, b""
         if self._gzip:
             events = self._gzip.compress(events) + self._gzip.flush(zlib.Z_SYNC_FLUSH)
-        if FaultKind.SPLIT_BYTES in quirks:
-            return b"".join(b"1\r\n%c\r\n" % byte for byte in events)
-        return chunk(events)
+        return self._frame(events)
 
     def end(self) -> bytes:
-        return chunk(self._gzip.flush() if self._gzip else b"") + b"0\r\n\r\n"
+        return self._frame(self._gzip.flush()) if self._gzip else b""

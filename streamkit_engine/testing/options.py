@@ -24,6 +24,7 @@ _RANGES = {
     "slow_start_rate": (0, 1),
     "fault_rate": (0, 1),
     "port": (0, 65535),
+    "max_concurrent_streams": (1, 1_000_000),
 }
 
 PROFILES: dict[str, dict[str, Any]] = {
@@ -79,6 +80,8 @@ class Options:
     port: int = 0
     cert_file: str | os.PathLike[str] | None = None
     key_file: str | os.PathLike[str] | None = None
+    http2: bool = False
+    max_concurrent_streams: int = 100
     record: bool = True
 
     def __post_init__(self) -> None:

@@ -11,7 +11,7 @@ from .conversation import Refusal
 from .faults import CUTS, Fault, FaultKind
 from .formats.base import DONE, Format, Steps
 from .framing import Framing
-from .http import Connection
+from .http import Channel
 from .pacer import Pacer
 from .records import RecordedRequest
 
@@ -45,7 +45,7 @@ def cut_point(fault: Fault | None, deltas: int) -> int:
 class Playback:
     def __init__(
         self,
-        connection: Connection,
+        connection: Channel,
         script: Script,
         fault: Fault | None,
         record: RecordedRequest,
@@ -59,7 +59,7 @@ class Playback:
         self._fault = fault if fault and fault.kind in CUTS else None
         self._pacer = pacer
         self._on_end = on_end
-        self._framing = Framing(script.generation.quirks)
+        self._framing = Framing(script.generation.quirks, connection)
         self._stop_at = cut_point(fault, script.deltas)
         self._interval = script.interval
         self._due = script.first_due
@@ -68,8 +68,7 @@ class Playback:
 
     def start(self, headers: dict[str, str]) -> None:
         self.connection.on_lost = self._release
-        head = self.connection.head(200, {**self._framing.headers, **headers})
-        self._transport.write(head + self._framing.encode(next(self.script.steps)))
+        self.connection.begin(self._framing.headers | headers, self._framing.encode(next(self.script.steps)))
         self._play()
 
     def _play(self) -> None:
@@ -172,14 +171,13 @@ class Playback:
         else:
             self.cut()
 
-    def _write(self, events: bytes, ending: Callable[[], bytes] = bytes) -> None:
-        self._transport.write(self._framing.encode(events) + ending())
+    def _write(self, events: bytes) -> None:
+        self._transport.write(self._framing.encode(events))
 
     def end(self, events: bytes = b"") -> None:
         """End the response properly, whether or not the reply is whole."""
         self._release()  # first, so that a client that has seen the end finds it counted
-        self._write(events, self._framing.end)
-        self.connection.end_response()
+        self.connection.end(self._framing.encode(events) + self._framing.end())
 
     def cut(self) -> None:
         self._release()

@@ -8,12 +8,13 @@ from typing import TypeVar
 
 from . import answers, schedule
 from .background import BackgroundRun
+from .connections import Connections
 from .conversation import Refusal, Request
 from .faults import CUTS, QUIRKS, Fault, FaultKind
 from .formats import format_for
 from .formats.base import Format
 from .formats.openai_responses import OpenAIResponses, response_id
-from .http import Connection, HTTPRequest, dump
+from .http import Channel, HTTPRequest, dump
 from .limits import Limits, retry_after_headers
 from .options import Options
 from .pacer import Pacer
@@ -26,19 +27,25 @@ V = TypeVar("V")
 
 _REMEMBERED = 20_000  # prompts and background runs, when not recording
 _BACKGROUND_PATH = re.compile(r"/responses/([^/]+)(/cancel)?$")
+_CONTROLS = {
+    ("GET", "/stats"): "",
+    ("POST", "/outage"): '{"seconds": 5, "how": "503"}',
+    ("POST", "/disrupt"): '{"how": "goaway", "connection": 1}',
+}
+"""The paths for whoever runs the simulator, each with an example of its body."""
 _HTML = b"<!DOCTYPE html>\n<html><body><h1>Please sign in to the network</h1></body></html>\n"
 
 
 @dataclass
 class _Exchange:
-    connection: Connection
+    channel: Channel
     http: HTTPRequest
     record: RecordedRequest
     headers: dict[str, str] = field(default_factory=dict)
 
     def respond(self, status: int, body: bytes) -> None:
         self.record.status = status
-        self.connection.respond(status, body, self.headers)
+        self.channel.respond(status, body, self.headers)
 
     def refuse(self, refusal: Refusal, *, status: int | None = None) -> None:
         format = format_for(self.http.path) or Format
@@ -51,6 +58,7 @@ class Provider:
         self.crash: BaseException | None = None
         self._options = options
         self._counts = Statistics()
+        self.connections = Connections(options, self._counts, self._handle)
         self._limits = Limits(options, monotonic())
         self._pacer = Pacer()
         self._playing: set[Playback] = set()
@@ -77,19 +85,13 @@ class Provider:
         for playback in list(self._playing) if seconds > 0 else ():
             playback.cut()
 
-    def connected(self, connection: Connection) -> None:
-        self._counts.connections_made += 1
-        self._counts.connections_open += 1
-        connection.number = self._counts.connections_made
-
-    def disconnected(self, connection: Connection) -> None:
-        self._counts.connections_open -= bool(connection.number)
-
-    def handle(self, connection: Connection, http: HTTPRequest) -> None:
-        record = RecordedRequest(http.method, http.target, http.headers, monotonic(), connection.number)
-        exchange = _Exchange(connection, http, record)
+    def _handle(self, channel: Channel, http: HTTPRequest) -> None:
+        record = RecordedRequest(
+            http.method, http.target, http.headers, monotonic(), channel.link.number, channel.version
+        )
+        exchange = _Exchange(channel, http, record)
         try:
-            if (http.method, http.path) in (("GET", "/stats"), ("POST", "/outage")):
+            if (http.method, http.path) in _CONTROLS:
                 self._control(exchange)
             else:
                 self._serve(exchange)
@@ -101,21 +103,20 @@ class Provider:
             exchange.refuse(Refusal(500, f"The simulator failed: {error!r}"))
 
     def _control(self, exchange: _Exchange) -> None:
-        connection = exchange.connection
-        if connection.number and not connection.served:  # an observer's connection is not counted
-            self._counts.connections_made -= 1
-            self._counts.connections_open -= 1
-            connection.number = 0
-        if exchange.http.method == "POST":
-            try:
-                self.outage(**exchange.http.json)
-            except (TypeError, ValueError) as error:
-                raise Refusal(400, f'Send {{"seconds": 5, "how": "503"}}: {error}') from error
+        http = exchange.http
+        self.connections.discount(exchange.channel.link)
+        try:
+            if http.path == "/outage":
+                self.outage(**http.json)
+            elif http.path == "/disrupt":
+                self.connections.disrupt(**http.json)
+        except (TypeError, ValueError) as error:
+            raise Refusal(400, f"Send {_CONTROLS[http.method, http.path]}: {error}") from error
         exchange.respond(200, dump(asdict(self.statistics())))
 
     def _serve(self, exchange: _Exchange) -> None:
         http, record = exchange.http, exchange.record
-        exchange.connection.served = True
+        exchange.channel.link.served = True
         self._counts.requests += 1
         if self._options.record:
             self.requests.append(record)
@@ -124,7 +125,7 @@ class Provider:
             self._counts.refusals += 1
             if not self._outage_resets:
                 raise simulated_refusal(503)
-            exchange.connection.transport.reset()
+            exchange.channel.link.transport.reset()
             return
         self._check_key(http)
         format = format_for(http.path)
@@ -172,7 +173,7 @@ class Provider:
         if streamed:
             self._play(exchange, script, fault)
         elif fault and fault.kind in CUTS:
-            exchange.connection.transport.reset()
+            exchange.channel.transport.reset()
         elif background and isinstance(format, OpenAIResponses) and not request.stream:
             exchange.respond(200, dump(format.unfinished(generation, "queued")))
         else:
@@ -264,7 +265,7 @@ class Provider:
                 exchange.headers["location"] = fault.location or exchange.http.target
                 exchange.respond(fault.status or 307, b"")
             case FaultKind.STALE_CONNECTION:
-                exchange.connection.transport.close()
+                exchange.channel.refuse()
             case _:
                 return False
         return True
@@ -283,7 +284,7 @@ class Provider:
 
     def _play(self, exchange: _Exchange, script: Script, fault: Fault | None) -> None:
         exchange.record.status = 200
-        playback = Playback(exchange.connection, script, fault, exchange.record, self._pacer, self._played)
+        playback = Playback(exchange.channel, script, fault, exchange.record, self._pacer, self._played)
         self._playing.add(playback)
         self._counts.peak_streams = max(self._counts.peak_streams, len(self._playing))
         playback.start(exchange.headers)

@@ -17,6 +17,8 @@ class RecordedRequest:
     """When it arrived, by `time.monotonic()`."""
     connection: int
     """Which connection carried it, from 1."""
+    http_version: str = "1.1"
+    """`1.1` or `2`."""
     body: dict[str, Any] = field(default_factory=dict)
     prompt: str | None = None
     fault: FaultKind | None = None
@@ -30,6 +32,8 @@ class Statistics:
     requests: int = 0
     refusals: int = 0
     """Requests turned away by a rate limit or an outage."""
+    streams_refused: int = 0
+    """HTTP/2 streams that got REFUSED_STREAM, or came after a GOAWAY."""
     faults: int = 0
     cancellations: int = 0
     """Background responses that were cancelled."""

@@ -7,10 +7,11 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing
+from importlib.util import find_spec
 from typing import Any, Literal, Self, TypeVar
 
 from . import answers
-from .http import Connection
+from .connections import Disruption
 from .options import PROFILES, Options
 from .provider import Provider
 from .records import RecordedRequest, Statistics
@@ -67,6 +68,21 @@ class Simulator:
         """Cut the running streams and turn every request away for `seconds`. Zero ends an outage."""
         self._call(lambda: self._provider.outage(seconds, how))
 
+    def disrupt(self, how: Disruption, connection: int | None = None, seconds: float | None = None) -> None:
+        """Break the HTTP/2 connection with that number (see `requests`), or else all that are open.
+
+        Args:
+            how: `reset` resets the TCP connection. `goaway` sends GOAWAY and lets the running streams
+                finish, while `goaway_and_close` cuts them. `refuse` answers new streams with
+                REFUSED_STREAM. `stall` sends nothing and answers nothing, not even a PING.
+            connection: A `RecordedRequest.connection`.
+            seconds: How long `refuse` or `stall` lasts. By default, for ever.
+
+        Raises:
+            ValueError: No such HTTP/2 connection is open.
+        """
+        self._call(lambda: self._provider.connections.disrupt(how, connection, seconds))
+
     def __enter__(self) -> Self:
         if self._url is not None:
             raise RuntimeError("a simulator can be started only once")
@@ -100,6 +116,8 @@ class Simulator:
 
     def _tls_context(self) -> ssl.SSLContext | None:
         if self._options.cert_file is None:
+            if self._options.http2:
+                raise ValueError("http2 needs cert_file, since clients ask for HTTP/2 in the TLS handshake")
             return None
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
@@ -108,13 +126,17 @@ class Simulator:
             raise ValueError(
                 f"cannot load the certificate {self._options.cert_file} and its key: {error}"
             ) from error
+        if self._options.http2:
+            if find_spec("hpack") is None:
+                raise ValueError("http2 needs the hpack package: pip install hpack")
+            context.set_alpn_protocols(["h2", "http/1.1"])
         return context
 
     async def _serve(
         self, listener: socket.socket, tls: ssl.SSLContext | None, started: Future[None]
     ) -> None:
         self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
-        with closing(Listener(listener, tls, lambda: Connection(self._provider))):
+        with closing(Listener(listener, tls, self._provider.connections.accept)):
             started.set_result(None)
             await self._stop.wait()
         await asyncio.sleep(0)  # the connections learn that they are lost

@@ -19,7 +19,6 @@ _NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
 
 
 class Receiver(Protocol):
-    def connection_made(self, transport: "Transport") -> None: ...
     def data_received(self, data: bytes) -> None: ...
     def resume_writing(self) -> None: ...
     def connection_lost(self) -> None: ...
@@ -28,19 +27,23 @@ class Receiver(Protocol):
 class Transport:
     """A connected socket. What the kernel will not take yet waits in `unsent`."""
 
-    __slots__ = ("_loop", "_on_closed", "_receiver", "_send", "_socket", "closing", "unsent")
+    __slots__ = ("_loop", "_on_closed", "_send", "_socket", "closing", "receiver", "unsent")
 
-    def __init__(
-        self, sock: socket.socket, receiver: Receiver, on_closed: Callable[["Transport"], None]
-    ) -> None:
+    receiver: Receiver
+
+    def __init__(self, sock: socket.socket, on_closed: Callable[["Transport"], None]) -> None:
         self.closing = False
         self.unsent = bytearray()
         self._socket = sock
         self._send = sock.send
-        self._receiver = receiver
         self._on_closed = on_closed
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(sock.fileno(), self._read)
+
+    @property
+    def protocol(self) -> str | None:
+        """What the TLS handshake agreed on, by ALPN."""
+        return self._socket.selected_alpn_protocol() if isinstance(self._socket, ssl.SSLSocket) else None
 
     def _read(self) -> None:
         try:
@@ -51,7 +54,7 @@ class Transport:
         except OSError:
             data = b""
         if data:
-            self._receiver.data_received(data)
+            self.receiver.data_received(data)
         else:
             self.abort()
 
@@ -85,7 +88,7 @@ class Transport:
         if self.closing:
             self.close()
         else:
-            self._receiver.resume_writing()
+            self.receiver.resume_writing()
 
     def close(self) -> None:
         """Close once everything written has been sent."""
@@ -110,14 +113,14 @@ class Transport:
         self._loop.remove_writer(descriptor)
         self._socket.close()
         self._on_closed(self)
-        self._loop.call_soon(self._receiver.connection_lost)
+        self._loop.call_soon(self.receiver.connection_lost)
 
 
 class Listener:
     """Accepts connections until it is closed, and then drops them all."""
 
     def __init__(
-        self, sock: socket.socket, tls: ssl.SSLContext | None, receiver: Callable[[], Receiver]
+        self, sock: socket.socket, tls: ssl.SSLContext | None, receiver: Callable[[Transport], Receiver]
     ) -> None:
         self._socket = sock
         self._tls = tls
@@ -149,10 +152,9 @@ class Listener:
             except OSError:  # the client has already gone
                 sock.close()
                 continue
-            receiver = self._receiver()
-            transport = Transport(sock, receiver, self._transports.remove)
+            transport = Transport(sock, self._transports.remove)
+            transport.receiver = self._receiver(transport)
             self._transports.add(transport)
-            receiver.connection_made(transport)
 
     def close(self) -> None:
         if self._retry:
