@@ -54,7 +54,8 @@ class Fold:
     def __init__(self, snapshot: Snapshot) -> None:
         self.last = snapshot.entry
         self.cursor = snapshot.cursor
-        self._state = StreamState(snapshot.entry.chunks)
+        # A short reply comes whole in its last entry, and needs no reducer before that.
+        self._state = StreamState(snapshot.entry.chunks) if snapshot.entry.chunks else None
         self._deltas: list[str] = []  # nearly every entry is just text, which can wait to be applied in bulk
         self._memo: dict[str, Any] | None = snapshot.entry.memo
         self._spent = list(snapshot.spent)
@@ -66,21 +67,23 @@ class Fold:
         chunks = entry.chunks
         if len(chunks) == 1 and type(only := chunks[0]) is Text and len(self._deltas) < _HELD_DELTAS:
             self._deltas.append(only.delta)
-            return
-        self._apply_deltas()
-        usage = self._state.usage
-        self._state.apply(chunks)
-        if self._state.usage is not usage:
-            self._spent.append((cursor, replace(self._state.usage, raw=None)))
+        elif chunks:
+            state = self._current_state()
+            usage = state.usage
+            state.apply(chunks)
+            if state.usage is not usage:
+                self._spent.append((cursor, replace(state.usage, raw=None)))
 
-    def _apply_deltas(self) -> None:
+    def _current_state(self) -> StreamState:
+        self._state = self._state or StreamState()
         if self._deltas:
             self._state.apply([Text("".join(self._deltas))])
             self._deltas.clear()
+        return self._state
 
     def snapshot(self) -> Snapshot:
-        self._apply_deltas()
-        last, chunks = self.last, self._state.replay()
+        last = self.last
+        chunks = self._current_state().replay() if self._state or self._deltas else []
         if last.status is not Status.ERROR and chunks and type(chunks[-1]) is Error:
             chunks.pop()  # it failed once, and has been run again since
         memo = self._memo and dict(self._memo)

@@ -6,11 +6,10 @@ streams in memory as well, and changes them only after a commit, so readers see 
 """
 
 import os
-import sqlite3
-import threading
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
-from typing import Any, Self, TypeVar
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any, Self
 
 import anyio
 import anyio.to_thread
@@ -22,10 +21,10 @@ from ..state import Status
 from . import sqlite_file
 from .codec import decode, encode, fingerprint
 from .folding import Fold, Snapshot, fold, pending
+from .sqlite_line import Line
+from .sqlite_salvage import Salvage, writing_soundly
 from .sqlite_tables import Changes, Stored, Tables
 from .store import Record, Summary
-
-T = TypeVar("T")
 
 _LOG_BYTES = 8 * 2**20
 _RECENT_BYTES = 4 * 2**20
@@ -33,45 +32,8 @@ _NO_ENTRIES = b"[]"
 _UNREAD: Any = object()
 
 
-class _Line:
-    """A connection, used from a thread by one caller at a time."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._limiter = anyio.CapacityLimiter(1)  # its own, so that busy tools cannot hold up the journal
-        self._in_use = threading.Lock()  # asyncio's own cancellation abandons a thread in mid-call
-        self._closing = ExitStack()
-        self._tables: Tables | None = None
-
-    async def _in_thread(self, work: Callable[[], T]) -> T:
-        def guarded() -> T:
-            with self._in_use, sqlite_file.explained(self._path):
-                return work()
-
-        return await anyio.to_thread.run_sync(guarded, limiter=self._limiter)
-
-    async def __call__(self, method: Callable[..., T], *args: Any) -> T:
-        if self._tables is None:
-            raise JournalError("the journal is not open: use `async with SQLiteJournal(path) as journal:`")
-        return await self._in_thread(lambda: method(self._tables, *args))
-
-    @asynccontextmanager
-    async def opened(
-        self, connect: Callable[[str], AbstractContextManager[sqlite3.Connection]]
-    ) -> AsyncIterator[None]:
-        try:
-            self._tables = Tables(
-                await self._in_thread(lambda: self._closing.enter_context(connect(self._path)))
-            )
-            yield
-        finally:
-            with anyio.CancelScope(shield=True):
-                await self._in_thread(self._closing.close)
-            self._tables = None
-
-
 class _Live(Fold):
-    __slots__ = ("fingerprint", "number", "request", "saved_at")
+    __slots__ = ("fingerprint", "number", "request", "saved_at", "unstored_request")
 
     def __init__(self, stored: Stored) -> None:
         super().__init__(stored.snapshot)
@@ -79,21 +41,31 @@ class _Live(Fold):
         self.request: Any = _UNREAD
         self.saved_at = self.cursor
         """The cursor of its snapshot on disk."""
+        self.unstored_request: bytes | None = None
+        """After `claim_new`, until its first write."""
 
     def stored(self) -> Stored:
         return Stored(self.number, self.fingerprint, self.snapshot())
 
 
+def _detached(entry: Entry) -> Entry:
+    """A source may go on changing the very object that it remembered."""
+    return replace(entry, memo=decode(encode(entry.memo))) if entry.memo else entry
+
+
 class SQLiteJournal(anyio.AsyncContextManagerMixin):
     """A `Store` in the file at `path`, which is made if need be. Every failure is a `JournalError`.
 
-    With `read_only` it can be opened while another process writes to it.
+    Use it with `async with`. With `read_only` it can be opened while another process writes to it.
+    Otherwise a damaged file is copied aside and rebuilt from all that can be read; see `salvage`.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, read_only: bool = False) -> None:
         self.path = os.fspath(path)
+        self.salvage: Salvage | None = None
+        """Set if the file was found damaged when it was opened."""
         self._read_only = read_only
-        self._writer, self._reader = _Line(self.path), _Line(self.path)
+        self._writer, self._reader = Line(self.path), Line(self.path)
         self._one_change = anyio.Lock(fast_acquire=True)
         self._live: dict[str, _Live] = {}
         self._number = self._cursor = 0
@@ -110,7 +82,8 @@ class SQLiteJournal(anyio.AsyncContextManagerMixin):
             async with self._reader.opened(sqlite_file.reading):
                 yield self
             return
-        async with self._writer.opened(sqlite_file.writing), self._reader.opened(sqlite_file.reading):
+        writing = partial(writing_soundly, partial(setattr, self, "salvage"))
+        async with self._writer.opened(writing), self._reader.opened(sqlite_file.reading):
             await self._recover()
             try:
                 yield self
@@ -143,6 +116,7 @@ class SQLiteJournal(anyio.AsyncContextManagerMixin):
                 self._in_step = True
 
     async def claim(self, claims: Sequence[Claim]) -> Sequence[Entry | None]:
+        """For each claim, all that is stored folded into one entry, or None if the stream starts afresh."""
         fingerprints = [fingerprint(claim.request) for claim in claims]
         async with self._changing():
             known = await self._writer(Tables.load, [c.id for c in claims if c.id not in self._live])
@@ -174,7 +148,15 @@ class SQLiteJournal(anyio.AsyncContextManagerMixin):
                     self._live[id] = _Live(stored)
             return answers
 
+    def claim_new(self, claim: Claim) -> None:
+        """Claim an id that the caller knows to be unused, at no cost: it is stored with its first write."""
+        self._number += 1
+        stream = _Live(Stored(self._number, fingerprint(claim.request), Snapshot(pending(claim.id))))
+        stream.unstored_request = encode(claim.request)
+        self._live[claim.id] = stream
+
     async def write(self, entries: Sequence[Entry]) -> Collection[str]:
+        """Store the entries of claimed streams, all or none. No stream is ever refused."""
         async with self._changing():
             live, cursor, changes = self._live, self._cursor + 1, Changes()
             if absent := [entry.id for entry in entries if entry.id not in live]:
@@ -182,17 +164,16 @@ class SQLiteJournal(anyio.AsyncContextManagerMixin):
                     live[id] = _Live(stored)
                 if unclaimed := [id for id in absent if id not in live]:
                     raise JournalError(f"the stream {unclaimed[0]!r} was written before it was claimed")
-            # A source may go on changing the very object that it remembered.
-            entries = [replace(e, memo=decode(encode(e.memo))) if e.memo else e for e in entries]
             ended = self._note_statuses(entries, cursor, changes)
-            logged = [entry for entry in entries if entry.id not in ended] if ended else entries
+            logged = [_detached(entry) for entry in entries if entry.id not in ended]
             changes.log = (cursor, packed := encode(logged))
             await self._writer(Tables.commit, changes)
 
             self._cursor = cursor
             self._log_room -= len(packed) + 16
             if self._recent is not None:
-                self._keep_recent(entries, len(packed) + sum(map(len, changes.snapshots.values())))
+                kept = logged + [_detached(entry) for entry in entries if entry.id in ended]
+                self._keep_recent(kept, len(packed) + sum(map(len, changes.snapshots.values())))
             for entry in logged:
                 live[entry.id].add(cursor, entry)
             for id in ended:
@@ -210,6 +191,8 @@ class SQLiteJournal(anyio.AsyncContextManagerMixin):
             if status is last.status is streaming and entry.attempts == last.attempts:
                 continue
             changes.streams.append((stream.number, entry.id, stream.fingerprint, str(status), entry.attempts))
+            if stream.unstored_request is not None:
+                changes.requests[stream.number], stream.unstored_request = stream.unstored_request, None
             if status.finished:
                 changes.snapshots[stream.number] = encode(fold(stream.snapshot(), [(cursor, entry)]))
                 ended.add(entry.id)
@@ -243,6 +226,7 @@ class SQLiteJournal(anyio.AsyncContextManagerMixin):
         return found
 
     async def get(self, id: str) -> Record | None:
+        """A stream's request and all its entries folded into one, or None if it is unknown."""
         self._recent = self._recent or {}
         stream = self._live.get(id)
         request = stream.request if stream else _UNREAD
@@ -254,6 +238,7 @@ class SQLiteJournal(anyio.AsyncContextManagerMixin):
         return Record(request, snapshot.entry, snapshot.cursor) if snapshot else None
 
     async def read(self, id: str, after: int = 0) -> Sequence[tuple[int, Entry]]:
+        """The entries that follow the cursor `after`, each with its own cursor. See `Store.read`."""
         self._recent = self._recent or {}
         if stream := self._live.get(id):
             exact = self._recent_entries(id, after, stream.cursor)
@@ -276,10 +261,11 @@ class SQLiteJournal(anyio.AsyncContextManagerMixin):
         return {id: snapshot.entry for id, snapshot in (await self._snapshots(ids)).items()}
 
     async def statuses(self, ids: Sequence[str]) -> dict[str, Status]:
-        """Unknown ids are left out."""
+        """The status of each of these streams. Unknown ids are left out."""
         return await self._reader(Tables.statuses, ids)
 
     async def counts(self) -> dict[Status, int]:
+        """How many streams have each status."""
         return await self._reader(Tables.counts)
 
     async def in_use(self) -> bool:
@@ -296,9 +282,11 @@ class SQLiteJournal(anyio.AsyncContextManagerMixin):
             await self._writer(Tables.write_notes, {name: encode(value) for name, value in notes.items()})
 
     async def label(self, name: str, id: str) -> None:
+        """Make `name` stand for the stream `id`, in place of any other."""
         await self.write_notes({f"label:{name}": id})
 
     async def labelled(self, name: str) -> str | None:
+        """The id that `name` stands for, or None."""
         id: str | None = await self.note(f"label:{name}")
         return id
 

@@ -15,7 +15,7 @@ from ..queue.journal import Entry
 from ..state import Status
 from .codec import decode, decode_entries, decode_snapshot
 from .folding import Snapshot, pending
-from .sqlite_file import Damaged
+from .sqlite_file import ENDED, Damaged
 from .store import Summary
 
 _AT_ONCE = 190  # rows of five values; older SQLites take 999 values in a statement
@@ -44,10 +44,17 @@ def _seal(data: bytes) -> bytes:
     return zlib.crc32(data).to_bytes(4) + data
 
 
-def _unseal(sealed: bytes) -> bytes:
+def unseal(sealed: bytes) -> bytes:
     if type(sealed) is not bytes or zlib.crc32(data := sealed[4:]).to_bytes(4) != sealed[:4]:
         raise Damaged("a record does not match its checksum")
     return data
+
+
+def _status(word: str) -> Status:
+    try:
+        return Status(word)
+    except ValueError:
+        raise Damaged("a stream has no known status") from None
 
 
 class Tables:
@@ -82,6 +89,24 @@ class Tables:
             if changes.log:
                 self._execute("INSERT INTO log VALUES (?, ?)", (changes.log[0], _seal(changes.log[1])))
 
+    def check_records(self) -> None:
+        """Raises unless every record matches its checksum, and every stream has those that it should."""
+        for column, table in (
+            ("request", "requests"),
+            ("snapshot", "snapshots"),
+            ("entries", "log"),
+            ("value", "notes"),
+        ):
+            for (sealed,) in self._execute(f"SELECT {column} FROM {table}"):
+                unseal(sealed)
+        incomplete = (
+            "SELECT 1 FROM streams WHERE number NOT IN (SELECT number FROM requests) "
+            "OR fingerprint GLOB '*[^0-9a-f]*' "
+            f"OR status IN {ENDED} AND number NOT IN (SELECT number FROM snapshots)"
+        )
+        if self._execute(incomplete).fetchall():
+            raise Damaged("a stream is not whole")
+
     def last_numbers(self) -> tuple[int, int]:
         """The highest stream number and the highest cursor."""
         query = "SELECT (SELECT max(number) FROM streams), (SELECT max(cursor) FROM log)"
@@ -92,7 +117,7 @@ class Tables:
         """The streams as of their snapshots."""
         query = "SELECT id, number, fingerprint, snapshot FROM streams LEFT JOIN snapshots USING (number)"
         return {
-            id: Stored(number, fingerprint, decode_snapshot(_unseal(data)) if data else Snapshot(pending(id)))
+            id: Stored(number, fingerprint, decode_snapshot(unseal(data)) if data else Snapshot(pending(id)))
             for id, number, fingerprint, data in self._select(query, ids)
         }
 
@@ -105,7 +130,7 @@ class Tables:
             # Only unfinished streams are logged, but a finished one may have been run again since.
             after = min((each.snapshot.cursor for each in stored.values()), default=0)
             for cursor, data in self._execute("SELECT * FROM log WHERE cursor > ? ORDER BY 1", (after,)):
-                for entry in decode_entries(_unseal(data)):
+                for entry in decode_entries(unseal(data)):
                     if ids is None or entry.id in stored:
                         logged.setdefault(entry.id, []).append((cursor, entry))
             if ids is None:
@@ -117,10 +142,10 @@ class Tables:
 
     def request(self, id: str) -> Any:
         found = list(self._select("SELECT request FROM streams JOIN requests USING (number)", [id]))
-        return decode(_unseal(found[0][0])) if found else None
+        return decode(unseal(found[0][0])) if found else None
 
     def statuses(self, ids: Sequence[str]) -> dict[str, Status]:
-        return {id: Status(status) for id, status in self._select("SELECT id, status FROM streams", ids)}
+        return {id: _status(status) for id, status in self._select("SELECT id, status FROM streams", ids)}
 
     def page(
         self, status: Status | None, after: str | None, limit: int, newest_first: bool, containing: str | None
@@ -142,7 +167,7 @@ class Tables:
                 "limit": max(limit, 0),
             },
         )
-        return [Summary(id, Status(status), attempts) for id, status, attempts in rows]
+        return [Summary(id, _status(status), attempts) for id, status, attempts in rows]
 
     def counts(self) -> dict[Status, int]:
         counts = dict(self._execute("SELECT status, count(*) FROM streams GROUP BY status"))
@@ -150,7 +175,7 @@ class Tables:
 
     def note(self, name: str) -> Any:
         found = self._execute("SELECT value FROM notes WHERE name = ?", (name,)).fetchall()
-        return decode(_unseal(found[0][0])) if found else None
+        return decode(unseal(found[0][0])) if found else None
 
     def write_notes(self, notes: Mapping[str, bytes]) -> None:
         self._insert("REPLACE INTO notes", [(name, _seal(value)) for name, value in notes.items()])

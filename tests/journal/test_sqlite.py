@@ -1,7 +1,9 @@
 """What is particular to the journal in a file."""
 
+import asyncio
 import gzip
 import os
+import random
 import sqlite3
 import subprocess
 import sys
@@ -40,12 +42,14 @@ async def text_of(journal, id):
     return StreamState((await journal.get(id)).entry.chunks).text
 
 
+ANSWERS = {number: f"<{number}>" * (3000 if number == 7 else 99) for number in range(100)}
+
+
 async def fill(path):
     async with SQLiteJournal(path) as journal:
-        await journal.claim([Claim(str(number), None) for number in range(100)])
-        await journal.write(
-            [entry(str(n), Text(f"<{n}>" * 99), Done(), status=Status.DONE) for n in range(100)]
-        )
+        await journal.claim([Claim(str(number), {"n": number}) for number in ANSWERS])
+        await journal.write([entry(str(n), Text(ANSWERS[n]), Done(), status=Status.DONE) for n in ANSWERS])
+        await journal.write_notes({"job": "kept"})
 
 
 def python(script, *arguments):
@@ -167,8 +171,6 @@ SPOILERS = {
     "one byte": (lambda path: path.write_text("\n"), "not a streamkit journal"),
     "other database": (lambda path: (path.unlink(), change(path, "CREATE TABLE t (x)")), "not a streamkit"),
     "newer": (lambda path: change(path, "PRAGMA user_version = 2"), "newer streamkit-engine"),
-    "cut short": (lambda path: path.write_bytes(path.read_bytes()[:30_000]), "is damaged"),
-    "overwritten": (lambda path: path.write_bytes(path.read_bytes()[:-8192] + b"\xff" * 8192), "is damaged"),
 }
 
 
@@ -183,13 +185,96 @@ async def test_a_file_that_cannot_be_used_is_named_and_left_alone(path, kind):
     assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
 
 
-async def test_a_changed_byte_never_passes_as_an_answer(path):
+async def answers(journal):
+    entries = await journal.claim([Claim(str(number), {"n": number}) for number in range(100)])
+    return {int(e.id): StreamState(e.chunks).text for e in entries if e and e.status is Status.DONE}
+
+
+async def test_a_changed_byte_never_passes_as_an_answer_and_costs_only_that_one(path):
     await fill(path)
-    path.write_bytes(path.read_bytes().replace(b"<42><42>", b"<42><43>"))
-    async with SQLiteJournal(path) as journal:
+    path.write_bytes(damaged := path.read_bytes().replace(b"<42><42>", b"<42><43>"))
+    async with SQLiteJournal(path, read_only=True) as journal:
         with pytest.raises(JournalError, match="checksum"):
-            await journal.claim([Claim("42", None)])
-        assert await text_of(journal, "41") == "<41>" * 99
+            await journal.get("42")
+    async with SQLiteJournal(path) as journal:
+        assert await answers(journal) == {n: text for n, text in ANSWERS.items() if n != 42}
+        assert (await journal.get("42")).entry.status is Status.ERROR
+        assert (await journal.note("job"), journal.salvage.done) == ("kept", 99)
+    assert Path(journal.salvage.copy).read_bytes() == damaged
+    async with SQLiteJournal(path) as journal:
+        assert journal.salvage is None
+    assert {file.stat().st_mode for file in path.parent.iterdir()} == {path.stat().st_mode}
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_flipped_bit_anywhere_costs_at_most_a_page_of_answers(path):
+    await fill(path)
+    sound, chance = path.read_bytes(), random.Random(1)
+    version = range(60, 64)  # which then reads as a newer release's
+    places = [*chance.sample(range(100), 20), *chance.sample(range(3400, 4096), 10)]
+    places += [page + chance.choice([0, 0, 3, 4, 8, 9, 4090]) for page in range(4096, len(sound), 4096)]
+    places += chance.sample(range(len(sound)), 20)
+    for place in set(places) - set(version):
+        damaged = bytearray(sound)
+        damaged[place] ^= 1 << chance.randrange(8)
+        path.write_bytes(damaged)
+        async with SQLiteJournal(path) as journal:
+            found = await answers(journal)
+        assert found.items() <= ANSWERS.items() and len(found) >= 90, place
+
+
+async def test_a_file_that_was_cut_short_keeps_what_is_left(path):
+    await fill(path)
+    path.write_bytes(path.read_bytes()[:-10_000])
+    async with SQLiteJournal(path) as journal:
+        found = await answers(journal)
+    assert found.items() <= ANSWERS.items() and 70 < len(found) < 100
+
+
+async def test_text_after_a_gap_in_the_log_is_not_spliced_on(path):
+    python(
+        """
+async def main():
+    async with SQLiteJournal(sys.argv[1]) as journal:
+        await journal.claim([Claim("a", 1)])
+        for word in ("one ", "two ", "three"):
+            await journal.write([Entry("a", [Text(word)], Status.STREAMING, 1, 1)])
+        os._exit(0)
+anyio.run(main)
+""",
+        path,
+    )
+    change(path, "UPDATE log SET entries = x'0000' WHERE cursor = 2")
+    async with SQLiteJournal(path) as journal:
+        assert (await text_of(journal, "a"), bool(journal.salvage)) == ("one ", True)
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs /proc")
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_no_number_of_cancellations_leaves_a_descriptor_open(path):
+    async def use():
+        async with SQLiteJournal(path) as journal:
+            await journal.claim([Claim("a", None)])
+            opened.set()
+            await anyio.sleep_forever()
+
+    for delay in (None, 0, 0.0003, 0.001, 0.003):
+        opened = asyncio.Event()
+        task = asyncio.create_task(use())
+        await (opened.wait() if delay is None else asyncio.sleep(delay))
+        while task.cancel():
+            await asyncio.sleep(0)
+        assert [fd for fd in Path("/proc/self/fd").iterdir() if path.parent in fd.resolve().parents] == []
+
+
+async def test_a_new_claim_is_stored_with_its_first_write(path):
+    async with SQLiteJournal(path) as journal:
+        for id in "ab":
+            journal.claim_new(Claim(id, {"n": 1}))
+        await journal.write([entry("a", Text("one"))])
+    async with SQLiteJournal(path) as journal:
+        assert ((await journal.get("a")).request, await journal.get("b")) == ({"n": 1}, None)
+        assert await journal.claim([Claim("a", {"n": 1})]) == [entry("a", Text("one"))]
 
 
 async def test_paths_that_cannot_hold_a_journal(tmp_path):
