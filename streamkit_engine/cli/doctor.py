@@ -32,7 +32,7 @@ def main(args: argparse.Namespace) -> int:
         "timeouts": Timeouts(total=120),
         "resume": "restart",
     }
-    return anyio.run(_examine, make_client(args, **policy))
+    return anyio.run(_examine, make_client(args, args.model, **policy))
 
 
 def _say(topic: str, finding: object) -> None:

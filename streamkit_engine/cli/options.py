@@ -22,10 +22,19 @@ Number = TypeVar("Number", int, float)
 _FALLBACK = re.compile(r"(?P<model>.+?)(@(?P<url>https?://[^#]+))?(#(?P<variable>.+))?")
 # None of these has a default in the parser, so one that has a value was given.
 _CLIENT_OPTIONS = (
-    *("base_url", "http2", "max_attempts", "idle_timeout", "first_chunk_timeout", "resume"),
+    *("base_url", "key_variable", "http2", "max_attempts", "idle_timeout", "first_chunk_timeout", "resume"),
     *("rpm", "tpm", "hedge", "fallback", "tools", "max_steps"),
 )
 FOR_WORKERS = "with Redis the workers call the model, so such options go to `streamkit worker`"
+
+
+class _Once(argparse.Action):
+    """argparse would keep the last of several values without a word."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            parser.error(f"{option_string} can be given only once here")
+        setattr(namespace, self.dest, values)
 
 
 def positive(kind: Callable[[str], Number]) -> Callable[[str], Number]:
@@ -37,15 +46,32 @@ def positive(kind: Callable[[str], Number]) -> Callable[[str], Number]:
     return number
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
+def add_model_arguments(
+    parser: argparse.ArgumentParser, *, required: bool = True, several: bool = False
+) -> None:
+    """With `several`, `--model` may be repeated, and `args.model` is a list or None."""
     add = parser.add_argument_group("model").add_argument
     add(
         "--model",
         required=required,
+        action="append" if several else _Once,
         metavar="PRESET:NAME",
-        help="such as openai:gpt-5, or sim:flaky to try it",
+        help="such as openai:gpt-6.1-sol, or sim:flaky to try it" + "; may be repeated" * several,
     )
-    add("--base-url", metavar="URL", help="instead of the preset's address")
+    add(
+        "--base-url",
+        action="append",
+        default=[],
+        metavar="URL[#KEY_VARIABLE]",
+        help="instead of the preset's address; repeat it for a pool of replicas",
+    )
+    add(
+        "--key-variable",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="the environment variable that holds the key; repeat it for a pool of keys",
+    )
     add("--http2", action="store_true", help="share connections between streams")
     add("-v", "--verbose", action="store_true", help="log retries and outages to standard error")
 
@@ -92,17 +118,40 @@ def log_if_verbose(args: argparse.Namespace) -> None:
         log_to_stderr(logging.INFO)
 
 
-def make_client(args: argparse.Namespace, **overrides: Any) -> Client:
-    """The client that the options describe. It says so if the answers will be simulated."""
+def make_client(args: argparse.Namespace, model: str | None = None, **overrides: Any) -> Client:
+    """The client that the options describe, or that of one of several models. It says if it is simulated."""
     log_if_verbose(args)
-    settings = _policy(args) if "resume" in args else {}
-    client = Client(args.model, base_url=args.base_url, http2=args.http2, **settings | overrides)
+    model = model or args.model
+    settings = _members(args) | (_policy(args, model) if "resume" in args else {})
+    client = Client(model, **{"http2": args.http2} | settings | overrides)
     if client.simulated:
         print("The provider is simulated: its answers are made-up words, not a model's.", file=sys.stderr)
     return client
 
 
-def _policy(args: argparse.Namespace) -> dict[str, Any]:
+def key_in(variable: str, whose: str) -> str:
+    if not (key := os.environ.get(variable)):  # the name is not shown, since it may be the key itself
+        raise ConfigError(f"{whose} needs a key: set the environment variable that you named for it")
+    return key
+
+
+def _members(args: argparse.Namespace) -> dict[str, Any]:
+    """`base_url` and `api_key`. Once any address names its key, the others get none."""
+    urls, _, variables = zip(*(url.partition("#") for url in args.base_url or [""]), strict=True)
+    keys: Any = [key_in(name, "--key-variable") for name in args.key_variable] or None
+    if any(variables):
+        if keys:
+            raise ConfigError("name the keys either with --key-variable or after each URL's #, not both")
+        keys = [name and key_in(name, f"--base-url number {n}") for n, name in enumerate(variables, 1)]
+    elif keys and len(keys) > 1 and len(urls) > 1:
+        raise ConfigError("with several addresses and keys, write each pair as --base-url URL#KEY_VARIABLE")
+    return {
+        "base_url": list(urls) if len(urls) > 1 else urls[0] or None,
+        "api_key": keys[0] if keys and len(keys) == 1 else keys,
+    }
+
+
+def _policy(args: argparse.Namespace, model: str) -> dict[str, Any]:
     seconds = {"idle": args.idle_timeout, "first_chunk": args.first_chunk_timeout}
     return {
         "retry": Retry(stop=stop_after_attempt(args.max_attempts) if args.max_attempts else None),
@@ -111,19 +160,17 @@ def _policy(args: argparse.Namespace) -> dict[str, Any]:
         "rpm": args.rpm,
         "tpm": args.tpm,
         "hedge": args.hedge,
-        "fallback": [_fallback(spec, args) for spec in args.fallback],
+        "fallback": [_fallback(spec, args, model) for spec in args.fallback],
     }
 
 
-def _fallback(spec: str, args: argparse.Namespace) -> str | Client:
+def _fallback(spec: str, args: argparse.Namespace, first: str) -> str | Client:
     parts = _FALLBACK.fullmatch(spec)
     if not parts or not (parts["url"] or parts["variable"]):
         return spec
     # The preset's usual key is for the preset's usual host.
     model, url, variable = parts.group("model", "url", "variable")
-    key = os.environ.get(variable, "") if variable else ""
-    if variable and not key:  # the name is not shown, since it may be the key itself
-        raise ConfigError(f"the fallback {model} needs a key: set the variable that is named after its #")
-    if not url and model.partition(":")[0] == args.model.partition(":")[0]:
-        url = args.base_url
-    return Client(model, base_url=url, api_key=key, resume=args.resume or "auto")
+    key = key_in(variable, f"the fallback {model}") if variable else ""
+    if not url and model.partition(":")[0] == first.partition(":")[0]:
+        url = _members(args)["base_url"]
+    return Client(model, base_url=url, api_key=key, resume=args.resume or "auto", http2=args.http2)

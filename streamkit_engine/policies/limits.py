@@ -1,8 +1,17 @@
-"""What makes the streams of one endpoint act together: one line to wait in, and one view of its state."""
+"""What makes the streams of an endpoint or a pool act together: one line, and one view of its state.
+
+- Requests leave the line in order. Only the one at the front watches the clock; as it leaves, it lets through
+  all who need wait no longer.
+- A request goes to a member that is free: its quotas (quota.py), its pace (pace.py) and its health
+  (health.py) all allow it. Of several, balance.py chooses.
+- Every ticket is settled, once.
+- There is no task of our own. Probes are started by the requests that pass, and by those that wait for a
+  verdict.
+"""
 
 import math
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,16 +20,13 @@ import anyio
 from ..chunks import Usage
 from ..errors import ConfigError, RateLimited, StreamError, Unavailable
 from ..runtime.tasks import Signal
-from .health import Health
-from .pace import Pace
-from .quota import Announced, Quota
-from .tickets import Ticket
+from .balance import Balance
+from .health import may_be_the_endpoints
+from .member import Member
+from .tickets import Prober, Ticket
 
-# Until they are answered, only so many requests go out at once; the number doubles as time passes.
-# It keeps a bad key or an unknown limit from meeting the whole job.
-_OPENING_BURST = 32
-_RECOVERY_BURST = 4
-_DOUBLING = 0.1
+_OTHERS_FIRST = 0.5  # seconds for which a doubt waits for other requests to settle it, which costs nothing
+_PROBE_TOKENS = 32
 
 
 class SharedLimits(Protocol):
@@ -40,20 +46,40 @@ class SharedLimits(Protocol):
 
 
 @dataclass(slots=True, eq=False)
-class _Waiter:
-    stream: Hashable
-    input_tokens: int
-    max_tokens: int | None
-    hold: bool
+class Applicant:
+    """One stream, as it asks for each of its tickets."""
+
+    input_tokens: int = 0
+    max_tokens: int | None = None
+    prober: Prober | None = None
+    has_fallback: bool = False
+    """It is turned away during an outage, at once."""
+    patient: bool = False
+    """It waits even while the endpoint is halted."""
+    prefixes: Sequence[Hashable] = ()
+    avoid: Collection[int] = ()
+    """Members that it takes only if no other is up."""
+    only: int | None = None
+    """The one member that it can use."""
+
+
+@dataclass(slots=True, eq=False)
+class _Place:
+    applicant: Applicant
     called: anyio.Event | None = None
     outcome: Ticket | StreamError | None = None
 
 
 class Limits:
-    """The limits of one endpoint, shared by every source that is given this object.
+    """The limits of one endpoint. Give the same object to all clients and sources that use that endpoint.
 
-    Besides keeping to `rpm` and `tpm`, it finds unannounced limits and holds streams through an
-    outage. After `max_wait` seconds without an answer the waiting streams fail with `Unavailable`.
+    Besides keeping to known limits, it finds unannounced ones and holds streams through an outage. In a pool,
+    each member has these limits to itself.
+
+    Args:
+        rpm: Requests a minute.
+        tpm: Tokens a minute, input and output together.
+        max_wait: Seconds of outage after which the waiting streams fail with `Unavailable`.
     """
 
     def __init__(self, *, rpm: float | None = None, tpm: float | None = None, max_wait: float = 120) -> None:
@@ -62,180 +88,271 @@ class Limits:
                 raise ConfigError(f"{name} must be above 0; got {value}")
         self.rpm, self.tpm, self.max_wait = rpm, tpm, max_wait
         self.shared: SharedLimits | None = None
+        self.size = 0
+        """How many members it serves; 0 until a client or a request has said."""
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self._backend: object = None
         self._issued_at = -math.inf
-        self._requests = Quota(self.rpm or math.inf)
-        self._tokens = Quota(self.tpm or math.inf)
-        self._announced_requests = Announced("requests")
-        self._announced_tokens = Announced("tokens")
-        self._pace = Pace()
-        self._health = Health(self.max_wait)
-        self._line: OrderedDict[_Waiter, None] = OrderedDict()
+        self._members = [Member(n, self.rpm, self.tpm, self.max_wait) for n in range(self.size or 1)]
+        self._balance = Balance()
+        self._line: OrderedDict[_Place, None] = OrderedDict()
         self._changed = Signal()
-        self._issued = 0
-        self._tokens_issued = 0
         self._typical_output = 256.0
-        self._unanswered = 0
-        self._burst = _OPENING_BURST
-        self._burst_at = -math.inf
+
+    def serve(self, members: int) -> None:
+        """A client says how many endpoints it has."""
+        if self.size not in (0, members):
+            raise ConfigError("a Limits can be shared only between pools that have the same members")
+        if not self.size:
+            self.size = members
+            if members > 1:
+                self._start_afresh()
 
     @property
     def down(self) -> bool:
-        """A request would be held for an outage, or fail unsent."""
-        now = anyio.current_time()
-        return self._health.halt(now) is not None or (self._health.down and now < self._health.free_at)
+        """The endpoint, or every member of the pool, is out of order."""
+        return all(member.health.down for member in self._members)
 
     @property
     def troubled(self) -> bool:
         """The endpoint is down, or limits us: no time for requests that are not needed."""
-        return self._health.down or self._pace.rate is not None or bool(self._line)
+        return bool(self._line) or all(each.health.down or each.pace.rate for each in self._members)
 
     @property
-    def throttled(self) -> bool:
-        """The endpoint is known to serve requests, but at a limited rate."""
-        return self._pace.rate is not None and self._health.has_served
+    def trouble(self) -> str | None:
+        """Why requests are kept waiting now, if the endpoint is the cause."""
+        if self.down and (cause := self._members[0].health.cause):
+            return f"{cause.kind}: {cause.exception()}"
+        if self._line and all(each.health.down or each.pace.rate for each in self._members):
+            return "the endpoint limits the rate of requests"
+        return None
 
     def halt(self) -> StreamError | None:
         """The error with which requests now fail unsent, if any."""
-        return self._health.halt(anyio.current_time())
+        return _halt(self._members, anyio.current_time()) if self.down else None
 
-    async def admit(
-        self, stream: Hashable, input_tokens: int = 0, max_tokens: int | None = None, *, hold: bool = True
-    ) -> Ticket:
-        """Wait for this request's turn. Every ticket must be handed back to `settle`.
+    # The line.
 
-        Without `hold`, an outage raises `Unavailable` at once, for a stream that has a fallback.
-        """
-        # Each run of trio has a clock of its own, on which our moments may lie hours ahead.
-        backend = anyio.get_cancelled_exc_class()
-        if self._backend not in (None, backend) or anyio.current_time() < self._issued_at:
-            self._start_afresh()
-        self._backend = backend
-        waiter = _Waiter(stream, input_tokens, max_tokens, hold)
-        if refusal := self._refusal(waiter):
-            raise refusal
-        self._line[waiter] = None
+    async def admit(self, applicant: Applicant) -> Ticket:
+        """Wait for a request's turn, or raise why it will not come."""
+        self._check_clock()
+        if not self._line and (outcome := self._outcome_now(applicant)):
+            return _granted(outcome)
+        place = _Place(applicant)
+        self._line[place] = None
         try:
             if len(self._line) > 1:
-                waiter.called = anyio.Event()
-                await waiter.called.wait()
-            outcome = waiter.outcome or await self._wait_at_front(waiter)
+                if refusal := self._refusal(applicant, anyio.current_time()):
+                    await self._start_due_probe(applicant)
+                    raise refusal
+                place.called = anyio.Event()
+                await place.called.wait()
+            return _granted(place.outcome or await self._wait_at_front(applicant))
         except BaseException:
-            if isinstance(waiter.outcome, Ticket):
-                self.settle(waiter.outcome, None, None)
+            if isinstance(place.outcome, Ticket):
+                self.settle(place.outcome)
             raise
         finally:
-            self._leave_line(waiter)
-        if isinstance(outcome, Ticket):
-            return outcome
-        raise outcome
+            self._leave_line(place)
 
-    async def _wait_at_front(self, waiter: _Waiter) -> Ticket | StreamError:
-        while not (refusal := self._refusal(waiter)):
-            tokens = self._expected_tokens(waiter)
-            if (free_at := self._free_at(tokens)) <= anyio.current_time():
+    def _check_clock(self) -> None:
+        # Each run of trio has a clock of its own, on which our moments may lie hours ahead.
+        backend = anyio.get_cancelled_exc_class()
+        if self._backend is not backend or anyio.current_time() < self._issued_at:
+            if self._backend is not None:
+                self._start_afresh()
+            self._backend = backend
+
+    def _outcome_now(self, applicant: Applicant) -> Ticket | StreamError | None:
+        """None if there is anything to wait for, or a probe to start."""
+        now = anyio.current_time()
+        if self._member_to_probe(applicant, now) or (self.shared and not self.shared.free):
+            return None
+        tokens = self._expected_tokens(applicant)
+        member, _ = self._choose(applicant, tokens, now)
+        refusal = self._refusal(applicant, now)
+        return self._issue(member, applicant, tokens) if member and not refusal else refusal
+
+    async def _wait_at_front(self, applicant: Applicant) -> Ticket | StreamError:
+        while True:
+            if await self._start_due_probe(applicant):
+                continue
+            now, tokens = anyio.current_time(), self._expected_tokens(applicant)
+            if refusal := self._refusal(applicant, now):
+                return refusal
+            member, look_at = self._choose(applicant, tokens, now)
+            if member:
                 if self.shared:
                     await self.shared.admit(tokens)
-                return self._issue(waiter.stream, tokens)
-            with anyio.move_on_at(free_at):
+                return self._issue(member, applicant, tokens)
+            with anyio.move_on_at(look_at):
                 await self._changed.wait()
-        return refusal
 
-    def _leave_line(self, waiter: _Waiter) -> None:
+    def _leave_line(self, place: _Place) -> None:
         """Serve all who need wait no longer. One a round would crawl, as a busy loop's rounds are long."""
-        was_first = next(iter(self._line), None) is waiter
-        self._line.pop(waiter, None)
+        was_first = next(iter(self._line), None) is place
+        self._line.pop(place, None)
         while was_first and self._line:
             first = next(iter(self._line))
-            assert first.called
+            if first.called is None:  # it is about to be refused, and will do this as it leaves
+                return
             first.called.set()
-            first.outcome, tokens = self._refusal(first), self._expected_tokens(first)
+            first.outcome = self._outcome_now(first.applicant)
             if first.outcome is None:
-                if self._free_at(tokens) > anyio.current_time() or (self.shared and not self.shared.free):
-                    return
-                first.outcome = self._issue(first.stream, tokens)
+                return
             del self._line[first]
 
-    def _refusal(self, waiter: _Waiter) -> StreamError | None:
-        return self.halt() or (Unavailable("the endpoint is down") if not waiter.hold and self.down else None)
+    def _usable(self, applicant: Applicant) -> Sequence[Member]:
+        return self._members if applicant.only is None else [self._members[applicant.only]]
 
-    def _expected_tokens(self, waiter: _Waiter) -> int:
-        return waiter.input_tokens + int(min(self._typical_output, waiter.max_tokens or math.inf))
+    def _refusal(self, applicant: Applicant, now: float) -> StreamError | None:
+        members = self._usable(applicant)
+        for member in members:
+            if not member.health.down:
+                return None
+        halt = _halt(members, now)
+        if applicant.has_fallback:
+            trial_is_due = any(now >= each.health.free_at for each in members)
+            return halt or (None if trial_is_due else Unavailable("the endpoint is down"))
+        return None if applicant.patient else halt
 
-    def _free_at(self, tokens: int) -> float:
-        free_at = max(
-            self._requests.free_at,
-            self._tokens.free_at,
-            self._announced_requests.free_at(self._issued + 1),
-            self._announced_tokens.free_at(self._tokens_issued + tokens),
-            self._pace.free_at,
-            self._health.free_at,
-        )
-        self._burst_at = max(self._burst_at, self._pace.paused_until)
-        if self._unanswered < self._burst or self._health.down:
-            return free_at
-        return max(free_at, self._burst_at + math.log2((self._unanswered + 1) / self._burst) * _DOUBLING)
+    def _choose(self, applicant: Applicant, tokens: int, now: float) -> tuple[Member | None, float]:
+        """The member that takes the request now. Or none, and when to look again."""
+        members = self._usable(applicant)
+        if len(members) == 1:
+            [member] = members
+            free_at = member.free_at(tokens)
+            trial_at = member.health.free_at
+            return member if free_at <= now else None, trial_at if trial_at > now else free_at
+        up = [each for each in members if not each.health.down]
+        wanted = [each for each in up if each.index not in applicant.avoid] or up or members
+        times = [each.free_at(tokens) for each in wanted]
+        free = [each for each, free_at in zip(wanted, times, strict=True) if free_at <= now]
+        if not free:
+            return None, min(
+                *times, *(each.health.free_at for each in members if each.health.free_at > now), math.inf
+            )
+        trusted = [each for each in free if not each.health.probing]
+        return self._balance.choose(trusted or free, applicant.prefixes, now), now
 
-    def _issue(self, stream: Hashable, tokens: int) -> Ticket:
-        now = anyio.current_time()
-        if not self._unanswered:
-            self._burst_at = now
-        self._unanswered += 1
-        self._issued += 1
-        self._issued_at = now
-        self._tokens_issued += tokens
-        ticket = Ticket(self._issued, stream, now, tokens, self._tokens_issued)
-        self._requests.spend(1, now)
-        self._tokens.spend(tokens, now)
-        self._pace.sent(ticket)
-        self._health.sent(ticket)
-        return ticket
+    def _expected_tokens(self, applicant: Applicant) -> int:
+        return applicant.input_tokens + int(min(self._typical_output, applicant.max_tokens or math.inf))
+
+    def _issue(self, member: Member, applicant: Applicant, tokens: int) -> Ticket:
+        self._issued_at = anyio.current_time()
+        return member.issue(applicant, tokens, applicant.prober, self._issued_at)
+
+    # Probes and verdicts.
+
+    def _member_to_probe(self, applicant: Applicant, now: float) -> Member | None:
+        for member in self._members if applicant.prober else ():
+            health = member.health
+            if (health.down or health.suspected) and (applicant.patient or not health.halt(now)):
+                # A real request is risked only when there is nowhere better for it to go.
+                neutral = not self.down or (applicant.only not in (None, member.index))
+                if health.probe_is_due(now, must_be_neutral=neutral):
+                    return member
+        return None
+
+    async def _start_due_probe(self, applicant: Applicant) -> bool:
+        member = self._member_to_probe(applicant, anyio.current_time())
+        if member and applicant.prober:
+            await self._probe(member, applicant.prober)
+        return member is not None
+
+    async def _probe(self, member: Member, prober: Prober) -> None:
+        await prober(member.issue(None, _PROBE_TOKENS, prober, anyio.current_time()))
+
+    async def is_endpoints_fault(self, ticket: Ticket, error: StreamError, *, insist: bool) -> bool:
+        """The verdict on a request that has failed. With `insist`, it is worth a probe."""
+        member = self._members[ticket.member]
+        health = member.health
+        if not (may_be_the_endpoints(error) or health.suspected):
+            return False
+        probe_at = anyio.current_time() + _OTHERS_FIRST
+        wants_verdict = insist or health.suspected or health.probing
+        while (
+            ticket.prober and wants_verdict and not (health.blames_endpoint(ticket) or health.clears(ticket))
+        ):
+            no_other_evidence = health.suspected or not (member.in_flight and health.has_served)
+            if not health.probing and (no_other_evidence or anyio.current_time() >= probe_at):
+                health.suspect(error)
+                await self._probe(member, ticket.prober)
+            else:
+                with anyio.move_on_at(math.inf if health.probing else probe_at):
+                    await member.evidence.wait()
+        return health.blames_endpoint(ticket) and health.explains(error)
+
+    def is_cleared(self, ticket: Ticket) -> bool:
+        """The request failed, and a later one has got further."""
+        return self._members[ticket.member].health.clears(ticket)
+
+    def met_outage(self, ticket: Ticket) -> bool:
+        return self._members[ticket.member].health.blames_endpoint(ticket)
+
+    def is_throttled(self, ticket: Ticket) -> bool:
+        """The request's endpoint is known to serve, but at a limited rate."""
+        member = self._members[ticket.member]
+        return member.pace.limits_all(anyio.current_time()) and member.health.has_served
+
+    def is_alone(self, ticket: Ticket) -> bool:
+        """It is the only request that there has been."""
+        return self._members[ticket.member].issued == 1 and not self._line and len(self._members) == 1
+
+    def has_other_than(self, tried: Collection[int]) -> bool:
+        """Some member that is up is not among these."""
+        return any(not member.health.down and member.index not in tried for member in self._members)
+
+    # What became of a ticket.
 
     def read_headers(self, ticket: Ticket, headers: Mapping[str, str]) -> None:
-        now = anyio.current_time()
-        self._announced_requests.read(headers, ticket.serial, now)
-        self._announced_tokens.read(headers, ticket.tokens_before, now)
+        self._members[ticket.member].read_headers(ticket, headers, anyio.current_time())
 
     def served(self, ticket: Ticket) -> None:
         """The request's first chunk has come."""
-        if self._health.down:
-            self._burst, self._burst_at = _RECOVERY_BURST, anyio.current_time()
-        else:
-            self._burst = min(self._burst + 1, _OPENING_BURST)
-        self._health.served(ticket)
-        self._mark_answered(ticket)
+        self._members[ticket.member].served(ticket, anyio.current_time())
+        self._changed.notify()
 
-    def settle(self, ticket: Ticket, usage: Usage | None, error: StreamError | None) -> None:
-        """The request is over: finished, failed or cancelled."""
-        now = anyio.current_time()
+    def settle(
+        self,
+        ticket: Ticket,
+        usage: Usage | None = None,
+        error: StreamError | None = None,
+        *,
+        done: bool = False,
+    ) -> None:
+        """The request is over: `done`, failed or, with neither, cancelled."""
+        member, now = self._members[ticket.member], anyio.current_time()
         if usage and usage.output_tokens and not error:
-            self._correct(ticket, usage.total_tokens)
-            self._typical_output += (usage.output_tokens - self._typical_output) / 4
-        elif error and not ticket.answered:
-            self._correct(ticket, 0)
-        if error:
-            limited = isinstance(error, RateLimited)
-            if limited:
-                self._pace.refused(ticket, error.retry_after, now)
-                if self.shared and (self._pace.rate or self._pace.shut):  # pauses for noise would add up
-                    self.shared.pause(self._pace.paused_until)
-            self._health.failed(ticket, error, now, outage=not (limited or ticket.answered))
-            if limited and self._pace.shut:
-                self._health.trip(now)
-        self._mark_answered(ticket)
-        if not self._unanswered:
-            self._health.all_answered(now)
+            self._correct(member, ticket, usage.total_tokens)
+            if ticket.stream is not None:
+                self._typical_output += (usage.output_tokens - self._typical_output) / 4
+        elif error and not ticket.served:
+            self._correct(member, ticket, 0)
+        member.settle(ticket, error, done, now)
+        if self.size > 1:
+            if done and ticket.stream is not None:
+                self._balance.finished(
+                    member.index, now - ticket.sent_at, usage.output_tokens if usage else 0
+                )
+        elif self.shared and isinstance(error, RateLimited) and (member.pace.rate or member.pace.shut):
+            self.shared.pause(member.pace.paused_until)
+        self._changed.notify()
 
-    def _correct(self, ticket: Ticket, tokens: int) -> None:
-        self._tokens.correct(ticket.tokens, tokens)
-        if self.shared:
+    def _correct(self, member: Member, ticket: Ticket, tokens: int) -> None:
+        member.correct(ticket.tokens, tokens)
+        if self.shared and ticket.stream is not None:
             self.shared.correct(ticket.tokens, tokens)
 
-    def _mark_answered(self, ticket: Ticket) -> None:
-        if not ticket.answered:
-            ticket.answered = True
-            self._unanswered -= 1
-        self._changed.notify()
+
+def _halt(members: Sequence[Member], now: float) -> StreamError | None:
+    halts = [member.health.halt(now) for member in members]
+    return halts[0] if all(halts) else None
+
+
+def _granted(outcome: Ticket | StreamError) -> Ticket:
+    if isinstance(outcome, Ticket):
+        return outcome
+    raise outcome

@@ -4,19 +4,21 @@ What passed between two refusals tells the rate. We send just under it, then cre
 faster, to notice when it has been lifted.
 
 Some refusals have nothing to do with our rate. Slowing down for each of those would bring a job to
-a halt, so only a streak of refusals sets a rate, and one that slowing down does not cure is dropped.
+a halt, so only a streak of refusals sets a rate, and one that slowing down does not cure is dropped. In the
+same way one stream's Retry-After is its own, and pauses the others only if it is news and part of a streak.
 """
 
 import math
 from bisect import bisect_left, bisect_right
 from collections import deque
 
-from .tickets import Streak, Ticket
+from .tickets import Streak, Suspects, Ticket
 
-_DEFAULT_PAUSE = 0.5
-_LONGEST_PAUSE = 60.0
-_STREAK = 4
-_STRIKES = 4
+_DEFAULT_PAUSE = 0.5  # seconds
+_LONE_PAUSE = 1.0  # the most that a single refusal can hold the others
+_LONGEST_PAUSE = 60.0  # rate limits go by the minute; a longer Retry-After is about something else
+_STREAK = 4  # different streams refused in a row
+_STRIKES = 4  # refusals under the rate, after which the rate is not their cause
 _LIFTED = 50  # times the old rate
 
 
@@ -36,7 +38,8 @@ class Pace:
         self._slowed_at: float | None = None  # None once we have sent less than we might have
         self._plateau = 1.0  # seconds from a pause until the pace is back at `rate`
         self._strikes = 0  # refusals in a row that came although we kept under `rate`
-        self._noise_until = -math.inf
+        self._suspects = Suspects()
+        self._passing_until = -math.inf
 
     @property
     def free_at(self) -> float:
@@ -57,9 +60,20 @@ class Pace:
         else:
             self._next_at = max(self._next_at, now - 0.05) + 1 / (self.rate * factor)
 
+    def served(self, ticket: Ticket, now: float) -> None:
+        if ticket.stream in self._suspects.streams:
+            del self._suspects.streams[ticket.stream]
+            self._passing_until = now + _LONGEST_PAUSE
+
+    def limits_all(self, now: float) -> bool:
+        """Refusals are the endpoint's doing: it has a rate, or has lately served a stream that it refused."""
+        return self.rate is not None or now < self._passing_until
+
     def refused(self, ticket: Ticket, retry_after: float | None, now: float) -> None:
-        pause = min(retry_after or _DEFAULT_PAUSE, _LONGEST_PAUSE)
-        in_streak = self._streak.add(ticket)
+        in_streak, is_news = self._streak.add(ticket), self._suspects.is_first_failure(ticket)
+        pause = retry_after or _DEFAULT_PAUSE
+        if not (in_streak and is_news and pause <= _LONGEST_PAUSE):
+            pause = min(pause, _LONE_PAUSE)
         self.shut = False
         if ticket.serial <= self._slowed:
             return
@@ -68,8 +82,6 @@ class Pace:
             self._strikes = 0 if self._factor(ticket.sent_at) > 1.01 else self._strikes + 1
         if not in_streak and (self.rate is None or self._strikes > _STRIKES):
             self.rate, self._strikes = None, 0
-            if now >= self._noise_until:  # so noise costs at most a tenth of the time
-                self.paused_until, self._noise_until = now + pause, now + 10 * pause
             return
         # An unpaced burst has filled the limiter's whole window. And a Retry-After may be just the time
         # to the next single request, after which a refusal would come too soon to measure anything.

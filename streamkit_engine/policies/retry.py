@@ -34,7 +34,11 @@ _IF_TRANSIENT = retry_if_exception(_is_transient)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Retry:
-    """A retry policy. It holds no state, so one serves any number of streams."""
+    """When a stream tries again, and how often. It holds no state, so one serves any number of streams.
+
+    `stop`, `wait` and `retry` take tenacity's objects, as in `Retry(stop=stop_after_attempt(3))`. A failure
+    that is the endpoint's fault, as in an outage, uses up no attempt.
+    """
 
     stop: Callable[[RetryCallState], bool] | None = None
     """Default: 6 attempts, counted afresh whenever a continued attempt gained text, and 50 in all."""
@@ -67,35 +71,41 @@ class RetryCount:
 
     def __init__(self, policy: Retry, started_at: float) -> None:
         self._policy = policy
-        self._failures = 0
+        self.failures = 0
         self._state = RetryCallState(cast(Any, None), None, (), {})
         self._state.start_time = started_at
 
-    def delay(self, error: BaseException, now: float, *, gained: bool, excused: bool) -> float | None:
-        """Seconds until the next attempt, or None to give up.
+    def allows(self, error: BaseException, now: float) -> bool:
+        """Whether the policy retries such an error at all."""
+        self._state.set_exception((type(error), error, error.__traceback__))
+        self._state.outcome_timestamp = now
+        return self._policy.retry(self._state)
+
+    def forgive(self) -> None:
+        """The last failure that was counted has turned out not to be the request's fault."""
+        self.failures -= 1
+        self._state.attempt_number = max(self._state.attempt_number - 1, 1)
+
+    def delay(self, error: BaseException, *, gained: bool, excused: bool) -> float | None:
+        """Count a failure that `allows` has passed. Returns the seconds to wait, or None to give up.
 
         `gained`: the attempt continued the text and added to it. `excused`: it met a limit that all
         streams share, which paces the next attempt and uses up none.
         """
         policy, state = self._policy, self._state
-        state.set_exception((type(error), error, error.__traceback__))
-        state.outcome_timestamp = now
-        if not policy.retry(state):
-            return None
         known = classify(error)
         asked = known.retry_after if known else None
         if asked is not None:
             asked = min(asked * random.uniform(1, 1.05), policy.max_retry_after)
         if excused:
             return asked or 0.0
-        self._failures += 1
+        self.failures += 1
         if gained and policy.stop is None:
             state.attempt_number = 1
         state.upcoming_sleep = policy.wait(state) if asked is None else asked
-        if (policy.stop or _DEFAULT_STOP)(state):
-            return None
-        if policy.stop is None and self._failures >= _OVERALL_ATTEMPTS:
-            return None
+        stops = (policy.stop or _DEFAULT_STOP)(state)
         state.attempt_number += 1
+        if stops or (policy.stop is None and self.failures >= _OVERALL_ATTEMPTS):
+            return None
         state.idle_for += state.upcoming_sleep
         return state.upcoming_sleep

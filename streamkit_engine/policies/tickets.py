@@ -1,24 +1,36 @@
 """The requests sent to one endpoint, numbered in the order of sending."""
 
-from collections.abc import Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
 
 _REACH = 8  # requests to look through for each stream of a streak: above the default number of attempts
+_SUSPECTS = 4096
+
+Prober = Callable[["Ticket"], Awaitable[None]]
+"""Sends a neutral probe under the ticket, and settles it. It may do so in the background."""
 
 
 @dataclass(slots=True)
 class Ticket:
     """Permission for one request."""
 
+    member: int
+    """Which of a pool's endpoints it goes to."""
     serial: int
     stream: Hashable
-    """The same for all attempts of one stream, and for no other's."""
+    """The same for all attempts of one stream, and for no other's. None for a probe."""
     sent_at: float
     tokens: int
     """What the request was expected to cost."""
     tokens_before: int
     """The expected cost of all requests up to and including this one."""
-    answered: bool = False
+    outages: int
+    """How many the endpoint had had."""
+    prober: Prober | None = None
+    served: bool = False
+    """Its first chunk has come."""
+    failed_after: int = 0
+    """If it has failed: the serial of the latest request at that moment."""
 
 
 class Streak:
@@ -45,3 +57,17 @@ class Streak:
                     break
                 streams.add(failed[serial])
         return len(streams - {None}) >= self._length
+
+
+class Suspects:
+    """The streams that have failed since their last answer. Their next failure is no news."""
+
+    def __init__(self) -> None:
+        self.streams: dict[Hashable, None] = {}
+
+    def is_first_failure(self, ticket: Ticket) -> bool:
+        first = ticket.stream not in self.streams
+        self.streams[ticket.stream] = None
+        if len(self.streams) > _SUSPECTS:
+            del self.streams[next(iter(self.streams))]
+        return first

@@ -45,6 +45,11 @@ class EndpointRoute(Route):
         limits = [params.get(name) for name in ("max_tokens", *endpoint.format.max_tokens)]
         self.max_tokens = next((limit for limit in limits if type(limit) is int), None)
 
+    @property
+    def is_attached(self) -> bool:
+        """A reply is going on at the provider, which the next attempt will go back to."""
+        return False
+
     def _body(self, *more: Message) -> Body:
         return self._endpoint.body([*self._turns, *more], self._params)
 

@@ -41,6 +41,10 @@ class BackgroundRoute(ContinuingRoute):
         response_id = self._memo_key.get(self._sink.memo)
         return f"/{quote(response_id, safe='')}" if response_id else None
 
+    @property
+    def is_attached(self) -> bool:
+        return self._path is not None
+
     async def plan(self, attempt: Attempt) -> Plan:
         if self._endpoint.resume == "restart" or self._refused:
             await self.abandon()

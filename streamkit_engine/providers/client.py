@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
+from functools import partial
 from typing import Any, Literal, Self
 
 import anyio
@@ -13,6 +14,7 @@ from ..adapters.framing import MAX_EVENT_BYTES
 from ..errors import ConfigError
 from ..messages import Message
 from ..policies import Limits, Retry, Timeouts
+from ..queue import Result, open_stream
 from ..resume.attempt import Attempt
 from ..resume.joins import JoinKind
 from ..resume.resumable import Resumable
@@ -24,6 +26,7 @@ from .continuing import ContinuingRoute
 from .curl.transfer import Connection
 from .curl.transport import Transport
 from .endpoint import Endpoint
+from .pool import Pool, pair_up
 from .probe import probe_prefill
 
 _PREFILL_FINDINGS = {
@@ -39,8 +42,9 @@ class Client(anyio.AsyncContextManagerMixin):
 
     Args:
         model: `preset:name`, such as `openai:gpt-6.1-sol`, `vllm:my-model` or `sim:flaky`.
-        base_url: Instead of the preset's address.
-        api_key: Instead of the preset's environment variable. `""` sends none.
+        base_url: Instead of the preset's address. A list makes a pool, whose members share the load.
+        api_key: Instead of the preset's environment variable. `""` sends none. A list has one key for
+            each address, or several keys for one.
         headers: Sent with every request.
         retry: When to try again, and how often.
         timeouts: How long to wait to connect, for the first chunk, between chunks, and in all.
@@ -63,8 +67,8 @@ class Client(anyio.AsyncContextManagerMixin):
         self,
         model: str,
         *,
-        base_url: str | None = None,
-        api_key: str | None = None,
+        base_url: str | Sequence[str] | None = None,
+        api_key: str | Sequence[str] | None = None,
         headers: Mapping[str, str] | None = None,
         retry: Retry | None = None,
         timeouts: Timeouts | None = None,
@@ -88,11 +92,14 @@ class Client(anyio.AsyncContextManagerMixin):
         policy = make_policy(retry, timeouts, hedge, on_retry)
         sizes: dict[str, Any] = {"max_event_bytes": max_event_bytes, "max_reply_bytes": max_reply_bytes}
         connection = Connection(timeout=policy.timeouts.connect, http2=http2, batch_reads=batch_reads)
-        first = Endpoint(model, base_url, api_key, headers or {}, resume, self.limits, sizes, connection)
-        self._routes = [(first, policy)]
+        endpoints = [
+            Endpoint(model, url, key, headers or {}, resume, self.limits, sizes, connection)
+            for url, key in pair_up(base_url, api_key)
+        ]
+        self._pools = [Pool(endpoints, self.limits, policy, self._transport)]
         for other in [fallback] if isinstance(fallback, str | Client) else fallback:
             if isinstance(other, str):
-                same = other.partition(":")[0] == first.vendor
+                same = other.partition(":")[0] == endpoints[0].vendor
                 shared: Any = {"base_url": base_url, "api_key": api_key, "headers": headers} if same else {}
                 alike: Any = {
                     "resume": resume,
@@ -101,11 +108,19 @@ class Client(anyio.AsyncContextManagerMixin):
                     "batch_reads": batch_reads,
                 }
                 other = Client(other, **alike, **shared, **sizes)
-            self._routes += [(endpoint, own.under(policy)) for endpoint, own in other._routes]
-        self._endpoints = [endpoint for endpoint, _ in self._routes]
+            self._pools += [
+                Pool(pool.endpoints, pool.limits, pool.policy.under(policy), self._transport)
+                for pool in other._pools
+            ]
+        self._endpoints = [endpoint for pool in self._pools for endpoint in pool.endpoints]
 
     def __repr__(self) -> str:
         return f"Client({self.model!r})"
+
+    @property
+    def addresses(self) -> list[str]:
+        """Where its requests may go, fallbacks included, as `Stream.history` writes it. No key is in them."""
+        return list(dict.fromkeys(endpoint.address for endpoint in self._endpoints))
 
     @property
     def simulated(self) -> bool:
@@ -140,11 +155,29 @@ class Client(anyio.AsyncContextManagerMixin):
         for endpoint in self._endpoints:
             if (field := endpoint.format.turns_field) in params:
                 raise ConfigError(f"`{field}` would replace the prompt; pass it as the first argument")
-        if params.get("background") and any(policy.hedge for _, policy in self._routes):
+        if params.get("background") and any(pool.policy.hedge for pool in self._pools):
             raise ConfigError("background responses cannot be hedged: the loser would go on running")
         return _ClientSource(
             self, turns if isinstance(prompt, str) else snapshot(list(turns)), snapshot(params)
         )
+
+    async def ask(self, prompt: str | Conversation, /, *, output_type: Any = None, **params: Any) -> Result:
+        """Ask once, and return the whole answer. A failure that retries do not cure is raised.
+
+        With `output_type`, a JSON Schema or a Python type, the validated value is in `Result.output`.
+        Functions among `tools` are run, as by `Agent.ask`; declarations are only offered. Other `params` are
+        those of `source`.
+        """
+        from ..agents import Agent  # not needed for plain streams, whose import should be quick
+        from ..agents.output import checked_source
+
+        tools = params.get("tools")
+        if output_type is not None or (
+            isinstance(tools, list | tuple) and not all(isinstance(each, dict) for each in tools)
+        ):
+            return await Agent(self).ask(prompt, output_type=output_type, **params)
+        async with open_stream(checked_source(self, prompt, params)) as stream:
+            return (await stream.wait()).result()
 
     async def probe_prefill(self) -> str:
         """What the model does with a prefill: `continues`, `echoes`, `unsupported` or `unknown`."""
@@ -161,9 +194,10 @@ class _ClientSource(Resumable):
         return msgspec.to_builtins({"model": self.model, "messages": self._turns, "params": self._params})
 
     def routes(self, sink: Sink) -> Sequence[Route]:
-        routes: list[Route] = []
-        for endpoint, policy in self._client._routes:
-            in_background = self._params.get("background") and endpoint.preset.format == "openai-responses"
-            kind = BackgroundRoute if in_background else ContinuingRoute
-            routes.append(kind(self._client._transport, endpoint, policy, self._turns, self._params, sink))
-        return routes
+        asked = self._params.get("tools"), self._params.get("system"), self._turns
+        return [pool.route(partial(self._through, pool, sink), asked, sink) for pool in self._client._pools]
+
+    def _through(self, pool: Pool, sink: Sink, endpoint: Endpoint) -> ContinuingRoute:
+        in_background = self._params.get("background") and endpoint.preset.format == "openai-responses"
+        kind = BackgroundRoute if in_background else ContinuingRoute
+        return kind(pool.transport, endpoint, pool.policy, self._turns, self._params, sink)

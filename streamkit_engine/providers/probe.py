@@ -42,7 +42,9 @@ async def probe_prefill(transport: Transport, endpoint: Endpoint) -> JoinKind | 
             sink = Sink("prefill-probe", StreamState(), TimeSlices())
             turns, params = [Message("user", _PROMPT)], {"max_tokens": _TOKENS, "temperature": 0}
             try:
-                await RetryLoop([_ProbeRoute(transport, endpoint, _POLICY, turns, params, sink)], sink).run()
+                route = _ProbeRoute(transport, endpoint, _POLICY, turns, params, sink)
+                route.limits = None  # the stream that needs it has been admitted, and waits
+                await RetryLoop([route], sink).run()
                 endpoint.prefill_kind = _kind_shown_by(sink.state.text)
             except StreamError as error:
                 endpoint.prefill_kind = JoinKind.RESTART if is_refusal(error) else None

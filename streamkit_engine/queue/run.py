@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import anyio
 
 from ..chunks import Chunk, Done, Usage
+from ..resume.ledger import AttemptRecord
 from ..resume.memo import Key
 from ..resume.source import Sink
 from ..state import Status
@@ -86,6 +87,10 @@ class Run(Sink):
         else:
             self._stream.tell(key.name, value)
 
+    def record(self, attempt: AttemptRecord) -> None:
+        self._scheduler.tally.attempted(attempt)
+        super().record(attempt)
+
     async def persist(self) -> None:
         if self._scheduler.recorder and not self.stopped:  # or it would mark a stored ending as pending
             await self._scheduler.recorder.persist(self._stream)
@@ -139,6 +144,10 @@ class Run(Sink):
             await granted.wait()
         finally:
             self._scheduler.slots.withdraw(place)
+
+    @property
+    def is_alone(self) -> bool:
+        return not (self.patient or self._scheduler.recorder) and len(self._scheduler.unfinished) == 1
 
     @property
     def handed_over(self) -> bool:

@@ -16,7 +16,7 @@ import anyio
 
 from ..adapters import Decoder
 from ..chunks import Chunk, Done, Error, Usage
-from ..errors import StreamTimeout, Truncated
+from ..errors import ProtocolError, StreamTimeout, Truncated
 from ..runtime.tasks import loop_clock
 from ..state import estimate_tokens
 from .joins import Join
@@ -26,6 +26,8 @@ _TRAILER = 1.0  # for the usage report that follows a finish reason
 _DRAIN = 0.25  # for the end of the body, without which the connection is not reused
 # Moving a deadline costs as much as decoding a token, so it is set this much late and moved as rarely.
 _SLACK = 0.05
+# Silence may be thought, but so much blank text over so long is a model that has lost its way.
+_BLANK_READS, _BLANK_SECONDS = 10, 15.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,7 @@ class LiveAttempt:
     """The attempt runs inside `scope`, which ends it when a limit runs out or nothing more is wanted."""
 
     __slots__ = (
+        "_blank",
         "_clock",
         "_deltas",
         "_earlier",
@@ -87,6 +90,7 @@ class LiveAttempt:
         self._clock = loop_clock()
         self._renew_at = -math.inf
         self._deltas = self._events = 0
+        self._blank = (-1, 0.0, 0)  # a run of blank reads: the decoder's events then, its start, its length
         self._earlier = self._characters()
         self.scope = anyio.CancelScope(deadline=self._clock() + self._first_chunk)
         self.started = False
@@ -117,12 +121,28 @@ class LiveAttempt:
 
     def push_decoded(self, decoder: Decoder, chunks: list[Chunk]) -> None:
         """Take a decoder's batch. The decoder knows progress from keep-alives, and when the end is near."""
-        if chunks or decoder.events != self._events:
+        if decoder.events == self._events:
+            if chunks:
+                self._push_without_progress(chunks)
+        else:
             self._events = decoder.events
             self.push(chunks)
             if decoder.complete and not self.ended:
                 self._renew_at = -math.inf  # if more does come, the idle limit is back
                 self.scope.deadline = self._clock() + _TRAILER
+
+    def _push_without_progress(self, chunks: list[Chunk]) -> None:
+        """Blank text is kept, but moves no deadline."""
+        if not self.started or self.ended:
+            return self.push(chunks)
+        now, renew_at, self._renew_at = self._clock(), self._renew_at, math.inf
+        self.push(chunks)
+        self._renew_at = renew_at
+        events, since, reads = self._blank
+        self._blank = (events, since, reads + 1) if events == self._events else (self._events, now, 1)
+        if events == self._events and reads >= _BLANK_READS and now > since + min(_BLANK_SECONDS, self._idle):
+            self.fail(ProtocolError(f"the model has written only blank text for {now - since:.0f} s"))
+        return None
 
     def salvage(self, decoder: Decoder) -> None:
         """The reply was cut or timed out. It is whole only if no more than its trailer was missing."""

@@ -4,10 +4,11 @@ Routes are tried in order, and one that is left is not come back to. The route t
 is its author. Only the author may continue that text; any other replaces it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from logging import INFO
 
 from ..adapters.failures import classify
+from ..policies.limits import Applicant
 from ..policies.tickets import Ticket
 from ..runtime.log import log
 from .memo import Key
@@ -21,12 +22,12 @@ _FIRST = "first"
 class RouteChoice:
     """For one run of one stream."""
 
-    __slots__ = ("_identity", "_index", "_name", "_routes", "_sink", "route")
+    __slots__ = ("_applicant", "_index", "_name", "_routes", "_sink", "route")
 
     def __init__(self, routes: Sequence[Route], sink: Sink) -> None:
         self._routes, self._sink = routes, sink
         self._index, self._name, self.route = 0, _FIRST, routes[0]
-        self._identity = object()  # ids repeat from queue to queue, and queues share limits
+        self._apply()
 
     @property
     def has_fallback(self) -> bool:
@@ -41,6 +42,7 @@ class RouteChoice:
         self.route = self._routes[self._index]
         # By model too, since the run that wrote a journal may have had other fallbacks.
         self._name = f"{self._index} {self.route.model}"
+        self._apply()
         return True
 
     @property
@@ -51,11 +53,20 @@ class RouteChoice:
         if not self.is_author:
             self._sink.remember(_AUTHOR, self._name)
 
-    async def admit(self) -> Ticket | None:
-        """Wait for the route's turn, or raise why it will not come. With a fallback, an outage raises."""
+    def _apply(self) -> None:
         route = self.route
-        if route.limits is None:
-            return None
-        return await route.limits.admit(
-            self._identity, route.input_tokens, route.max_tokens, hold=not self.has_fallback
+        self._applicant = Applicant(
+            route.input_tokens,
+            route.max_tokens,
+            route.prober,
+            self.has_fallback,
+            self._sink.patient,
+            route.prefixes,
         )
+
+    async def admit(self, avoid: Collection[int] = ()) -> Ticket | None:
+        """Wait for the route's turn, or raise why it will not come. The ticket names a member of its pool."""
+        if self.route.limits is None:
+            return None
+        self._applicant.avoid, self._applicant.only = avoid, self.route.only
+        return await self.route.limits.admit(self._applicant)

@@ -1,4 +1,4 @@
-"""The retry loop: attempts, one after another, until the answer is whole. All retry rules are in this file.
+"""The retry loop: attempts, one after another, until the answer is whole.
 
 Each attempt goes through the same steps:
 
@@ -8,12 +8,8 @@ Each attempt goes through the same steps:
     run      make the request, under the time limits                  attempt.py
     settle   hand back the ticket, and write the ledger's entry       ledger.py
 
-What follows a failed attempt is the first of these that applies:
-
-    the route says that only this way of asking failed     the next plan goes at once, uncounted
-    the error is fatal, or the policy has given up         the next route, or the stream fails
-    the endpoint is limiting all streams                   a retry that uses up no attempt
-    otherwise                                              a retry, after the policy's wait
+After a failure, the route may say that only this way of asking has failed; then the next plan goes at once.
+Otherwise retrying.py decides. When it gives up, the next route is tried, or the stream fails.
 
 Invariants:
 
@@ -35,17 +31,21 @@ from msgspec.structs import replace
 
 from ..adapters.failures import cause_of, classify
 from ..chunks import Done
-from ..errors import RateLimited, StreamError, StreamTimeout
-from ..policies.retry import RetryCount
+from ..errors import StreamError, StreamTimeout, Truncated
 from ..policies.tickets import Ticket
 from ..runtime.log import log
 from ..runtime.tasks import task_group
+from ..state import estimate_tokens
 from .attempt import Attempt, LiveAttempt
 from .choice import RouteChoice
 from .joins import Join, JoinKind
-from .ledger import Ledger
+from .ledger import AttemptRecord, Ledger
+from .retrying import Retrying
 from .route import Plan, Route
 from .source import Sink
+
+_AFTER_ACCEPTING = (StreamTimeout, Truncated)
+_FREE = (JoinKind.REATTACH, JoinKind.REPLAY)  # no new prompt is sent
 
 
 class CallbackFailed(Exception):
@@ -65,7 +65,8 @@ class RetryLoop:
         self._finished = False
         self._deadline = math.inf
         self._join: Join | None = None
-        self._rivals: list[LiveAttempt] = []  # the requests of the present attempt: one, or two in a race
+        # The requests of the present attempt: one, or two in a race.
+        self._rivals: dict[LiveAttempt, tuple[Ticket | None, AttemptRecord]] = {}
         self._error: BaseException | None = None
         self._delay = 0.0
         self._stalls = 0
@@ -81,7 +82,7 @@ class RetryLoop:
         finally:
             self._ledger.settle()
             # Tracebacks and callbacks lead back here; the cycles would keep the stream in memory.
-            self._error, self._rivals = None, []
+            self._error, self._rivals = None, {}
 
     async def _try_route(self, route: Route, deadline: float) -> bool:
         total = route.policy.timeouts.total
@@ -106,51 +107,45 @@ class RetryLoop:
         """Returns when the stream has finished, or `_error` is the route's last word."""
         sink, limits = self._sink, route.limits
         started_at = anyio.current_time()
-        count: RetryCount | None = None
-        excused_until = None
+        retrying: Retrying | None = None
         while True:
             try:
-                ticket = await self._choice.admit()
+                ticket = await self._choice.admit(retrying.avoid if retrying else ())
             except StreamError as halt:
                 self._error = halt
                 return
             own_text = sink.state.text if self._choice.is_author else ""
             plan = await self._plan(route, ticket, own_text)
-            error = await self._attempt(route, ticket, plan)
+            error, ticket = await self._attempt(route, ticket, plan)
             if self._finished:
                 return
             if error is None or sink.stopped:  # the source never awaited, or hid the cancellation: let it in
                 await anyio.sleep_forever()
             assert error
-            self._error, known, now = error, classify(error), anyio.current_time()
-            if route.recovers(plan, error):
+            self._error = error
+            if route.at(ticket.member if ticket else 0).recovers(plan, error):
                 continue
-            if known and known.fatal:
-                return
-            if isinstance(known, StreamTimeout) and known.code == "idle":
+            if isinstance(error, StreamTimeout) and error.code == "idle":
                 self._stalls += 1
-            excused = False
-            if limits and limits.throttled and isinstance(known, RateLimited):
-                excused_until = excused_until or now + limits.max_wait
-                excused = now < excused_until
-            gained = plan.join.continues and len(sink.state.text) > len(own_text)
-            count = count or RetryCount(route.policy.retry, started_at)
-            delay = count.delay(error, now, gained=gained, excused=excused)
+            gained = plan.join.continues and len(sink.state.text.rstrip()) > len(own_text)
+            retrying = retrying or Retrying(route.policy.retry, limits, started_at, sink)
+            delay = await retrying.delay(ticket, error, gained=gained)
             if delay is None:
                 return
-            if limits and (stop := limits.halt()):
-                self._error = stop
+            moves_on = self._choice.has_fallback
+            if limits and (moves_on or not sink.patient) and (stop := limits.halt()):
+                known = classify(error)
+                self._error = error if known and known.fatal else stop
                 return
-            await self._back_off(
-                route, error, 0 if limits and self._choice.has_fallback and limits.down else delay
-            )
+            await self._back_off(route, error, 0 if limits and moves_on and limits.down else delay)
 
     async def _plan(self, route: Route, ticket: Ticket | None, text: str) -> Plan:
+        attempt = Attempt(self._sink.attempts + 1, text, self._error, self._delay)
         try:
-            return await route.plan(Attempt(self._sink.attempts + 1, text, self._error, self._delay))
+            return await route.at(ticket.member if ticket else 0).plan(attempt)
         except BaseException:
             if route.limits and ticket:
-                route.limits.settle(ticket, None, None)
+                route.limits.settle(ticket)
             raise
 
     async def _back_off(self, route: Route, error: BaseException, delay: float) -> None:
@@ -166,26 +161,30 @@ class RetryLoop:
                 raise CallbackFailed(bug) from None
         await anyio.sleep(delay)
 
-    async def _attempt(self, route: Route, ticket: Ticket | None, plan: Plan) -> BaseException | None:
-        """Make one request, or race two. Returns the error of the one that counts."""
+    async def _attempt(
+        self, route: Route, ticket: Ticket | None, plan: Plan
+    ) -> tuple[BaseException | None, Ticket | None]:
+        """Make one request, or race two. Returns the error and the ticket of the one that counts."""
         self._prepare_join(plan.join)
-        self._rivals = []
+        self._rivals = {}
         if route.policy.hedge is None or plan.join.continues or not route.may_race:
-            return await self._request(route, ticket, plan)
+            return await self._request(route, ticket, plan), ticket
         async with task_group() as race:
-            race.start_soon(self._hedge, route, route.policy.hedge)
+            race.start_soon(self._hedge, route, route.policy.hedge, () if ticket is None else [ticket.member])
             error = await self._request(route, ticket, plan)
             if all(rival.ended for rival in self._rivals):
                 race.cancel_scope.cancel()
-        return next((rival.error for rival in self._rivals if rival.started), error)
+        return next(
+            ((rival.error, its) for rival, (its, _) in self._rivals.items() if rival.started), (error, ticket)
+        )
 
-    async def _hedge(self, route: Route, delay: float) -> None:
+    async def _hedge(self, route: Route, delay: float, avoid: Sequence[int]) -> None:
         await anyio.sleep(delay)
-        if self._rivals[0].started or (route.limits and route.limits.troubled):
+        if any(rival.started for rival in self._rivals) or (route.limits and route.limits.troubled):
             return
         log(INFO, "stream.hedge", stream=self._sink.id, attempt=self._sink.attempts)
         try:
-            ticket = await self._choice.admit()
+            ticket = await self._choice.admit(avoid)
         except StreamError:
             return
         await self._request(route, ticket, await self._plan(route, ticket, ""))
@@ -205,9 +204,11 @@ class RetryLoop:
         sink, limits, timeouts = self._sink, route.limits, route.policy.timeouts
         if any(rival.started for rival in self._rivals):  # the race was won while this hedge waited
             if limits and ticket:
-                limits.settle(ticket, None, None)
+                limits.settle(ticket)
             return None
         record = self._ledger.open(sink.attempts + 1, route.model, plan.endpoint)
+        if limits and ticket and limits.size > 1:
+            record.member = ticket.member + 1
 
         def on_first(winner: LiveAttempt) -> None:
             record.first_chunk = time.time()
@@ -220,15 +221,19 @@ class RetryLoop:
 
         def on_done(winner: LiveAttempt, done: Done) -> None:
             self._finished = True
-            self._ledger.finish(record, winner.usage)
+            for rival, (_, its_record) in self._rivals.items():
+                if rival is not winner and its_record.ended is None:  # it has lost, and not yet noticed
+                    self._ledger.close(its_record, rival.usage, route.input_tokens, 0, None)
+            self._ledger.finish(record, winner.usage, reattached=plan.join is JoinKind.REATTACH)
             sink.finish(replace(done, model=route.model or done.model))
 
+        continued = len(sink.state.text) if plan.join.continues else 0
         idle = timeouts.idle_after(self._stalls)
         attempt = LiveAttempt(sink, self._join, timeouts.first_chunk, idle, self._deadline, on_first, on_done)
         try:
             if limits and ticket:
                 attempt.on_headers = partial(limits.read_headers, ticket)
-            self._rivals.append(attempt)
+            self._rivals[attempt] = ticket, record
             sink.begin_attempt()
             with attempt.scope:
                 await plan.run(attempt)
@@ -236,7 +241,17 @@ class RetryLoop:
             return attempt.error
         finally:
             if limits and ticket:
-                limits.settle(ticket, attempt.usage, classify(attempt.error) if attempt.error else None)
+                failure = classify(attempt.error) if attempt.error else None
+                limits.settle(ticket, attempt.usage, failure, done=record.outcome == "done")
             if record.ended is None:
                 generated = attempt.output_tokens() if attempt.started else 0
-                self._ledger.close(record, attempt.usage, generated, attempt.error)
+                # A reply that began, or a request that was given up on, has had its prompt read.
+                accepted = (
+                    attempt.started or attempt.error is None or isinstance(attempt.error, _AFTER_ACCEPTING)
+                )
+                prompt = (
+                    route.input_tokens + estimate_tokens(0, continued)
+                    if accepted and plan.join not in _FREE
+                    else 0
+                )
+                self._ledger.close(record, attempt.usage, prompt, generated, attempt.error)

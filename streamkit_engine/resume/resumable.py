@@ -2,13 +2,17 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ..errors import ConfigError
 from ..policies import Limits, Retry, Timeouts
 from ..policies.retry import NO_RETRY
+from ..policies.tickets import Prober
 from ..policies.timeouts import NO_TIMEOUTS
+from .driver import drive
 from .loop import RetryLoop
+from .probe import send_probe
 from .route import FactoryRoute, OnRetry, Policy, ResumeFactory, Route, make_policy
 from .source import Factory, Sink, Source
 
@@ -34,8 +38,9 @@ class _Factories(Resumable):
         policy: Policy,
         limits: Limits | None = None,
         fallbacks: Sequence[Resumable] = (),
+        prober: Prober | None = None,
     ) -> None:
-        self._first = (_checked(start), resume, policy, limits)
+        self._first = (_checked(start), resume, policy, limits, prober)
         self._fallbacks = fallbacks
 
     def routes(self, sink: Sink) -> Sequence[Route]:
@@ -53,6 +58,7 @@ def resumable(
     retry: Retry | None = None,
     timeouts: Timeouts | None = None,
     limits: Limits | None = None,
+    probe: Factory | None = None,
     fallback: Sequence[Factory | Source] = (),
     hedge: float | None = None,
     on_retry: OnRetry | None = None,
@@ -66,13 +72,20 @@ def resumable(
         retry: When to try again, and how often.
         timeouts: How long to wait for the first chunk, between chunks, and in all.
         limits: Share one between sources that use the same endpoint, so that they slow down together.
+        probe: Like `start`, for a tiny request that has no reason to fail. With `limits`, it tells an outage
+            from bad prompts.
         fallback: Factories or sources to try in order when this one fails. Each uses these options, unless
             it has its own.
         hedge: Race a second request if no chunk has come after this many seconds.
         on_retry: Called with an `Attempt` before each retry. It may be async.
     """
     policy = make_policy(retry, timeouts, hedge, on_retry)
-    return _Factories(start, resume, policy, limits, [_as_fallback(each) for each in fallback])
+    prober = None
+    if probe:
+        if limits is None:
+            raise ConfigError("probe= needs limits=Limits(), shared by all sources that use the endpoint")
+        prober = partial(send_probe, partial(drive, _checked(probe)), limits, policy.timeouts)
+    return _Factories(start, resume, policy, limits, [_as_fallback(each) for each in fallback], prober)
 
 
 def _as_fallback(source: Source | Factory) -> Resumable:

@@ -1,7 +1,7 @@
 """A route is one way to get an answer: a model at its endpoint, or a user's pair of factories."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, Awaitable, Callable
+from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..chunks import Chunk
 from ..errors import ConfigError
 from ..policies import Limits, Retry, Timeouts
+from ..policies.tickets import Prober
 from .attempt import Attempt, LiveAttempt
 from .driver import drive
 from .joins import JoinKind
@@ -78,6 +79,15 @@ class Route(ABC):
     max_tokens: int | None = None
     may_race = True
     """Two of its requests can run at once, so it can be hedged."""
+    prefixes: Sequence[Hashable] = ()
+    """They stand for the request's starts, longest first, which a member of a pool may have cached."""
+    only: int | None = None
+    """The member of a pool that the stream is bound to."""
+    prober: Prober | None = None
+
+    def at(self, member: int) -> "Route":
+        """The route through one member of a pool."""
+        return self
 
     @abstractmethod
     async def plan(self, attempt: Attempt) -> Plan:
@@ -100,6 +110,7 @@ class FactoryRoute(Route):
     resume: ResumeFactory | None
     policy: Policy
     limits: Limits | None = None
+    prober: Prober | None = None
 
     async def plan(self, attempt: Attempt) -> Plan:
         if self.resume and attempt.text_so_far:

@@ -81,6 +81,11 @@ class Sink:
         raise SourceError("only a stream in a StreamQueue or open_stream can wait for an answer")
 
     @property
+    def is_alone(self) -> bool:
+        """It is known that no other stream's fate hangs on this one's."""
+        return False
+
+    @property
     def handed_over(self) -> bool:
         """The stream was stopped so that another process can carry it on from the journal."""
         return False

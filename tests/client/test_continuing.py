@@ -206,7 +206,8 @@ async def test_text_of_one_fallback_is_not_continued_by_another(simulator, tmp_p
 async def test_a_background_response_that_may_not_be_read_again_is_cancelled_and_asked_afresh(simulator):
     sim = simulator(faults=[CUT, 403, 403])
     stream = await ask(sim, "openai-responses", BACKGROUND, retry=Retry(stop=stop_after_attempt(2)))
-    assert [request.method for request in sim.requests] == ["POST", "GET", "POST", "POST"]
+    assert [request.method for request in sim.requests] == ["POST", "GET", "POST", "POST", "POST"]
+    assert sim.requests[-1].headers["x-streamkit-probe"] == "health"
     assert (stream.error.status, sim.statistics().cancellations) == (403, 1)
 
 

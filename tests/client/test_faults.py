@@ -97,7 +97,8 @@ async def test_a_spent_quota_gets_one_request(simulator, preset):
 
 
 async def test_a_wrong_body_is_quoted(simulator):
-    error = (await ask(simulator(faults=lambda _: "html_body"))).error
+    sim = simulator(faults=lambda request: None if request.is_probe else "html_body")
+    error = (await ask(sim)).error
     assert isinstance(error, ProtocolError) and "<html" in str(error).lower()
 
 

@@ -6,7 +6,18 @@ import sys
 import pytest
 from tenacity import stop_after_attempt, wait_none
 
-from streamkit_engine import Agent, Client, Message, Retry, StreamQueue, Timeouts, open_stream, resumable
+from streamkit_engine import (
+    Agent,
+    Budget,
+    Client,
+    Message,
+    Retry,
+    StreamQueue,
+    Timeouts,
+    open_stream,
+    resumable,
+)
+from streamkit_engine.errors import ProviderError
 from streamkit_engine.journal import SQLiteJournal
 
 pytestmark = pytest.mark.anyio
@@ -112,3 +123,30 @@ print(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
 def test_the_descriptor_limit_is_raised_only_when_connections_need_it(simulator, streams, limit):
     command = [sys.executable, "-c", LIMIT_AFTER, simulator(first_token_delay=1).url, str(streams)]
     assert int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout) == limit
+
+
+async def test_ask_gives_a_result_a_typed_value_or_the_error(simulator):
+    def look(city: str):
+        return "sunny"
+
+    replies = {"typed": '{"value": [1]}', "refused": None}
+    sim = simulator(
+        reply=lambda request: replies.get(request.prompt),
+        faults=lambda request: 400 if request.prompt == "refused" else None,
+        tool_steps=1,
+    )
+    async with Client("openai:m", base_url=sim.url) as llm:
+        assert (await llm.ask("hi")).text == sim.answer("hi")
+        assert (await llm.ask("typed", output_type=list[int])).output == [1]
+        assert [call.result for call in (await llm.ask("hi", tools=[look])).tool_calls] == ["sunny"]
+        with pytest.raises(ProviderError):
+            await llm.ask("refused")
+
+
+async def test_the_prompt_of_a_cut_attempt_is_counted_as_an_estimate(simulator):
+    sim = simulator(faults=["reset", 503, "reset", "reset"])
+    async with Client("openai:m", base_url=sim.url, retry=attempts(5)) as llm:
+        usage = (await llm.ask("word " * 4000)).usage
+        assert (usage.input_tokens, usage.unreported_input_tokens) == (5004, pytest.approx(15000, rel=0.01))
+        async with open_stream(llm.source("more " * 4000), budget=Budget(stream=8000)) as stream:
+            assert (await stream.wait()).error.code == "stream"

@@ -14,6 +14,7 @@ from streamkit_engine.errors import (
     RateLimited,
     Unavailable,
 )
+from streamkit_engine.policies.limits import Applicant
 from tests.scripts import answer
 
 pytestmark = pytest.mark.anyio
@@ -45,9 +46,16 @@ class Endpoint:
         yield Done()
 
     async def job(self, prompts, concurrency=100, limits=None, **options):
-        source = resumable(self, limits=limits or Limits(), **options)
+        source = resumable(
+            self, limits=limits or Limits(), probe=self if Endpoint.probes else None, **options
+        )
         async with StreamQueue(concurrency) as queue:
             return [queue.enqueue(source) for _ in range(prompts)]
+
+
+@pytest.fixture(autouse=True, params=["with a probe", "without"])
+def probes(request):
+    Endpoint.probes = request.param == "with a probe"
 
 
 def bucket(rate, burst, retry_after):
@@ -110,12 +118,13 @@ async def test_the_pace_recovers_when_the_limit_is_lifted():
     assert endpoint.now < 70  # 600 s at the old pace
 
 
-async def test_one_refusal_pauses_every_stream():
-    refusals = iter([None] * 50 + [RateLimited("busy", retry_after=5)])
+@pytest.mark.parametrize(("refused", "pauses"), [(1, False), (4, True)])
+async def test_only_several_refusals_in_a_row_pause_every_stream(refused, pauses):
+    refusals = iter([None] * 50 + [RateLimited("busy", retry_after=5)] * refused)
     endpoint = Endpoint(lambda now: next(refusals, None))
     assert all_done(await endpoint.job(200, concurrency=10))
     refused_at = endpoint.sent[50]
-    assert not [at for at in endpoint.sent if refused_at + 0.03 < at < refused_at + 5]
+    assert pauses != any(refused_at + 0.03 < at < refused_at + 5 for at in endpoint.sent)
 
 
 async def test_refusals_that_have_nothing_to_do_with_the_rate_do_not_stall_the_job():
@@ -145,8 +154,8 @@ async def test_limit_headers_hold_requests_until_the_reset(unit):
     limits, began = Limits(), anyio.current_time()
     left = {"requests": "2", "tokens": "600"}[unit]
     headers = {f"x-ratelimit-remaining-{unit}": left, f"x-ratelimit-reset-{unit}": "0m6.5s"}
-    limits.read_headers(await limits.admit("a"), headers)
-    sent = [(await limits.admit("b")).sent_at - began for _ in range(3)]
+    limits.read_headers(await limits.admit(Applicant()), headers)
+    sent = [(await limits.admit(Applicant())).sent_at - began for _ in range(3)]
     assert sent == pytest.approx([0, 0, 6.5], abs=0.001)
 
 
@@ -184,7 +193,7 @@ async def test_a_bad_key_stops_the_job_and_a_later_one_may_try_again():
     endpoint, limits = Endpoint(lambda now: AuthFailed("bad key") if now < 5 else None), Limits()
     streams = await endpoint.job(500, limits=limits)
     assert {(type(stream.error), str(stream.error)) for stream in streams} == {(AuthFailed, "bad key")}
-    assert sum(stream.attempts for stream in streams) == len(endpoint.sent) < 40
+    assert sum(stream.attempts for stream in streams) + Endpoint.probes == len(endpoint.sent) < 40
     await anyio.sleep(20)
     assert all_done(await endpoint.job(50, limits=limits))
 
@@ -198,10 +207,11 @@ async def test_streams_skip_an_endpoint_that_is_down_when_they_have_a_fallback()
 
 async def test_a_line_is_let_through_in_a_few_rounds_of_the_loop():
     limits, admitted = Limits(), []
-    limits.settle(await limits.admit("refused"), None, RateLimited("busy", retry_after=5))
+    spent = {"x-ratelimit-remaining-requests": "0", "x-ratelimit-reset-requests": "5s"}
+    limits.read_headers(await limits.admit(Applicant()), spent)
 
     async def ask(number):
-        admitted.append(await limits.admit(number))
+        admitted.append(await limits.admit(Applicant()))
 
     async with anyio.create_task_group() as group:
         for number in range(30):

@@ -7,12 +7,13 @@ second tick. Handshakes and first tokens never wait, nor does anything while onl
 
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, closing, suppress
-from typing import Self
+from typing import Any, Self
 
 import anyio
 import pycurl
+from anyio.abc import TaskGroup
 
 from ...errors import ConnectionLost
 from ...runtime.descriptors import descriptor_limits, raise_descriptor_limit
@@ -42,6 +43,7 @@ class Transport(anyio.AsyncContextManagerMixin):
         self._timer = math.inf
         self._batching = False
         self._open = False
+        self._tasks: TaskGroup | None = None
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
@@ -61,10 +63,13 @@ class Transport(anyio.AsyncContextManagerMixin):
                     # It outlasts a cancellation, since a stream may have a last request to make.
                     pumping = anyio.CancelScope(shield=True)
                     tasks.start_soon(self._pump_within, pumping)
+                    self._tasks = tasks
                     try:
                         yield self
                     finally:
+                        self._tasks = None
                         pumping.cancel()
+                        tasks.cancel_scope.cancel()
             finally:
                 self._open = False
                 for transfer in list(self._transfers.values()):
@@ -89,6 +94,13 @@ class Transport(anyio.AsyncContextManagerMixin):
                 self._remove(transfer)
         if transfer.error:
             raise transfer.error
+
+    async def detach(self, task: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Run `task` in the background until the transport closes. If it has closed, run it here."""
+        if self._tasks:
+            self._tasks.start_soon(task)
+        else:
+            await task()
 
     def mark_flowing(self, transfer: Transfer) -> None:
         if transfer.connection.batch_reads:
