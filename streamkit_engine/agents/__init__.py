@@ -2,7 +2,8 @@
 
 from .agent import Agent
 from .chat import Chat
+from .mcp_server import MCPServer
 from .runner import ToolRunner
 from .tools import Tool, ToolContext, tool
 
-__all__ = ["Agent", "Chat", "Tool", "ToolContext", "ToolRunner", "tool"]
+__all__ = ["Agent", "Chat", "MCPServer", "Tool", "ToolContext", "ToolRunner", "tool"]

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -20,9 +19,9 @@ from ..runtime.json import snapshot
 from ..state import StreamState
 from . import outcomes
 from .answers import Output, check_for
-from .execution import Toolbox, frozen_data
 from .run import MAX_STEPS, OUTPUT_RETRIES, Model, Prompt, Run, Task
-from .tools import Tool, tools_by_name
+from .toolbox import Toolbox, Tools
+from .tools import Tool
 
 __all__ = ["Agent", "AgentSource", "Model", "Prompt"]
 
@@ -46,7 +45,7 @@ class Agent(anyio.AsyncContextManagerMixin):
     def __init__(
         self,
         llm: Model,
-        tools: Iterable[Callable[..., Any]] = (),
+        tools: Tools = (),
         *,
         system: str | None = None,
         max_steps: int = MAX_STEPS,
@@ -63,14 +62,24 @@ class Agent(anyio.AsyncContextManagerMixin):
             raise ConfigError(f"output_retries cannot be negative; got {output_retries}")
         self.llm = llm
         """The client that it asks."""
-        self._toolbox = Toolbox(tools_by_name(tools), tool_concurrency, tool_timeout)
+        self._toolbox = Toolbox.of(tools, tool_concurrency, tool_timeout)
         self._system, self._max_steps = system or None, max_steps
         self._output_type, self._output_retries = output_type, output_retries
         self._output = None if output_type is None else Output(output_type)
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
-        yield self
+        unopened = self._toolbox
+        try:
+            async with unopened.opened() as self._toolbox:
+                yield self
+        finally:
+            self._toolbox = unopened
+
+    @property
+    def ready(self) -> bool:
+        """It can make sources: it has no MCP servers, or has been entered."""
+        return not self._toolbox.servers
 
     @property
     def system(self) -> str | None:
@@ -126,7 +135,7 @@ class Agent(anyio.AsyncContextManagerMixin):
         if declared := [each for each in tools or () if isinstance(each, dict)]:
             params["tools"] = declared
         more = [each for each in tools or () if not isinstance(each, dict)]
-        if more or output_type is not None:
+        if more or output_type is not None or not self.ready:
             async with self._with(more, output_type) as agent:
                 return await agent.ask(prompt, approve=approve, **params)
         if approve is None:
@@ -144,7 +153,7 @@ class Agent(anyio.AsyncContextManagerMixin):
     def _with(self, tools: list[Any], output_type: Any) -> "Agent":
         return Agent(
             self.llm,
-            [*self.tools.values(), *tools],
+            [*self.tools.values(), *self._toolbox.servers, *tools],
             system=self._system,
             max_steps=self._max_steps,
             output_type=self._output_type if output_type is None else output_type,
@@ -160,7 +169,9 @@ class AgentSource(Source):
     def __init__(
         self, agent: Agent, prompt: Prompt, given: Mapping[str, Any], tool_data: Any, *, must_fit: bool
     ) -> None:
-        output, toolbox = agent.output, agent._toolbox
+        if not agent.ready:
+            raise RuntimeError("enter the agent first, to start its MCP servers: `async with agent:`")
+        output, toolbox = agent.output, agent._toolbox.with_data(tool_data)
         params: dict[str, Any] = {"system": agent.system} if agent.system else {}
         if output:
             params["response_format"] = output.response_format
@@ -171,8 +182,6 @@ class AgentSource(Source):
             raise ConfigError(f"`tools` must be a list of declarations, not {type(declared).__name__}")
         if toolbox.tools:
             params["tools"] = [*(each.schema for each in toolbox.tools.values()), *declared]
-        if tool_data is not None:
-            toolbox = replace(toolbox, data=frozen_data(tool_data))
         self._first = agent.llm.source(prompt, **params)  # a bad prompt is refused here, not in the queue
         self.model = self._first.model
         self._output, self._tool_data = output, toolbox.data

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -53,7 +53,13 @@ class _Reply(Source):
 
 
 class Chat(anyio.AsyncContextManagerMixin):
-    """`llm` is a `Client` or an `Agent`, and `params` go into each request. Leaving waits for the turn."""
+    """A conversation that keeps its history. Use it with `async with`; leaving waits for the running turn.
+
+    Args:
+        llm: A `Client` or an `Agent`. An agent's MCP servers are started, unless it has been entered.
+        on_flush: Called once a tick with what the running turn has gained, as for a `StreamQueue`.
+        params: Go into each request, as for `Agent.source`.
+    """
 
     def __init__(
         self, llm: Model, *, on_flush: Callable[[list[Update]], object] | None = None, **params: Any
@@ -63,11 +69,11 @@ class Chat(anyio.AsyncContextManagerMixin):
         self._queue = StreamQueue(None, on_flush=on_flush)
         self._turns: list[tuple[_Turn, _Reply | None]] = []
         self.stream: Stream | None = None
-        """The latest turn's."""
+        """The latest turn's stream."""
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
-        async with self._queue:
+        async with nullcontext() if self._agent.ready else self._agent, self._queue:
             yield self
 
     @property
@@ -96,6 +102,7 @@ class Chat(anyio.AsyncContextManagerMixin):
         return self.stream
 
     def abort(self) -> None:
+        """Stop the running turn, if there is one. Its text so far stays in the history."""
         if self.stream:
             self.stream.abort()
 
@@ -107,6 +114,7 @@ class Chat(anyio.AsyncContextManagerMixin):
         return self._start(_Turn(turn.prompt), kept=len(self._turns) - 1)
 
     def reset(self) -> None:
+        """Stop the running turn, and clear the history."""
         self.abort()
         self._turns, self.stream = [], None
 

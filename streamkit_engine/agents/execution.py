@@ -24,7 +24,7 @@ import signal
 import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from logging import WARNING
 from types import FrameType
 from typing import Any
@@ -38,7 +38,6 @@ from anyio.lowlevel import EventLoopToken, current_token
 from msgspec.structs import replace
 
 from ..chunks import Approval, Chunk, ToolProgress, ToolResult
-from ..errors import ConfigError
 from ..messages import ToolStatus
 from ..queue.approval import approval_key
 from ..resume.source import Sink
@@ -49,37 +48,10 @@ from . import outcomes
 from .approval import any_decision, denial
 from .outcomes import Call
 from .threads import start_thread
+from .toolbox import Toolbox
 from .tools import Tool, ToolContext
 
 _THREAD_PATIENCE = 2.0  # seconds for a sync tool to notice `ToolContext.cancelled`, or to finish anyway
-
-
-@dataclass(frozen=True, slots=True)
-class Toolbox:
-    tools: Mapping[str, Tool[..., Any]]
-    concurrency: int
-    timeout: float | None
-    data: bytes | None = None
-    """`ToolContext.data`, as JSON."""
-
-    def __post_init__(self) -> None:
-        if self.concurrency < 1:
-            raise ConfigError(f"the tools' concurrency must be at least 1; got {self.concurrency}")
-        if self.timeout is not None and not self.timeout > 0:
-            raise ConfigError(f"the tools' timeout is in seconds, above 0, or None; got {self.timeout}")
-
-    def refuse_approvals(self, consequence: str) -> None:
-        """For a user who has given no way to answer them."""
-        if marked := [each.name for each in self.tools.values() if each.approval]:
-            raise ConfigError(f"the tool {marked[0]} needs approval, so {consequence}")
-
-
-def frozen_data(data: Any) -> bytes:
-    """A host's data for its tools, in a form that none of them can change."""
-    try:
-        return msgspec.json.encode(data)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ConfigError(f"tool_data must be JSON data: {error}") from None
 
 
 class Executor:
@@ -261,7 +233,8 @@ class _Invocation:
         if threading.get_ident() == self._loop_thread:
             self.sink.push([chunk])
         else:
-            anyio.from_thread.run_sync(self._send, chunk, token=self._loop)
+            with suppress(anyio.RunFinishedError):  # a thread that was left behind
+                anyio.from_thread.run_sync(self._send, chunk, token=self._loop)
 
     def _succeed(self, value: Any) -> None:
         try:
@@ -271,7 +244,12 @@ class _Invocation:
 
     def _fail(self, error: BaseException) -> None:
         error = peel(error)
-        self._settle(error=f"{type(error).__name__}: {error}".removesuffix(": "))
+        if isinstance(error, outcomes.OutcomeUnknown):
+            self._give_up(str(error))
+        elif isinstance(error, outcomes.ToolFailed):
+            self._settle(error=str(error))
+        else:
+            self._settle(error=f"{type(error).__name__}: {error}".removesuffix(": "))
 
     def _give_up(self, cause: str) -> None:
         log(WARNING, "tool.outcome_unknown", stream=self.sink.id, call=self._id)

@@ -18,6 +18,14 @@ from ..resume.memo import Key
 NOT_RUN = "The turn ended first, so the tool was not run."
 
 
+class ToolFailed(Exception):
+    """Its message is the call's error, word for word."""
+
+
+class OutcomeUnknown(Exception):
+    """A tool cannot tell whether its call took effect. The message is the cause."""
+
+
 class Outcome(msgspec.Struct, frozen=True, omit_defaults=True):
     """With `started`, the intent to run: it is stored before the tool is called, until its result is."""
 

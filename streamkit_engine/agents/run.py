@@ -17,23 +17,27 @@ import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from logging import WARNING
 from typing import Any, Protocol
 
 import msgspec
 from msgspec.structs import replace
 
 from ..chunks import Done, ToolResult
-from ..errors import InvalidOutput, JournalError, SourceError
+from ..errors import InvalidOutput, JournalError, ProviderError, SourceError
 from ..messages import Message
 from ..resume.memo import Key
 from ..resume.source import Sink, Source
+from ..runtime.log import log
 from ..runtime.tasks import task_group
 from . import outcomes
 from .answers import Check
-from .execution import Executor, Toolbox
+from .execution import Executor
 from .history import is_empty
+from .images import Turns, has_images, with_images
 from .step_sink import StepSink
 from .steps import Step, store_step, stored_step, take_back
+from .toolbox import Toolbox
 
 MAX_STEPS = 20
 OUTPUT_RETRIES = 2
@@ -46,6 +50,7 @@ _HOPELESS = {
     "length": "the token limit cut it off; raise max_tokens",
     "max_steps": "the step limit came first; raise max_steps",
 }
+_MAY_REFUSE_IMAGES = (400, 404, 413, 415, 422, 500)  # OpenRouter says it with 404, and llama.cpp with 500
 
 Prompt = str | Sequence[Message | dict[str, Any]]
 
@@ -109,6 +114,7 @@ class Run:
         self._history = [Message("user", task.prompt)] if isinstance(task.prompt, str) else list(task.prompt)
         self._kept: list[Step] = []  # the steps that stand in the stream
         self._before_pause: str | None = None  # the text of the answer that the next step goes on with
+        self._shows_images = True
         self._counted = 0  # towards `max_steps`
         self._corrections = 0  # of new answers only, so that a failed stream gets as many when run again
 
@@ -136,8 +142,22 @@ class Run:
                     self._extend_history(step)
 
     async def _ask(self, number: int) -> Step:
+        if not has_images(self._history):
+            return await self._send(number, self._history)
+        if self._shows_images:
+            try:
+                return await self._send(number, with_images(self._history, shown=True))
+            except ProviderError as error:
+                if type(error) is not ProviderError or error.fatal or error.status not in _MAY_REFUSE_IMAGES:
+                    raise
+            # Or one tool's image would fail this run, and every later turn of a chat.
+            log(WARNING, "tool.images_refused", stream=self._sink.id)
+            self._shows_images = False
+        return await self._send(number, with_images(self._history, shown=False))
+
+    async def _send(self, number: int, history: Turns) -> Step:
         sink = StepSink(self._sink, number, after_pause=self._before_pause is not None)
-        await self._task.llm.source(self._history, **self._task.params).run(sink)
+        await self._task.llm.source(history, **self._task.params).run(sink)
         if sink.step is None:
             raise SourceError("the model's source returned without finishing its step")
         return sink.step

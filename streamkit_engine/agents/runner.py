@@ -29,9 +29,9 @@ from ..runtime.slices import TimeSlices
 from ..runtime.tasks import task_group
 from ..state import StreamState
 from . import outcomes
-from .execution import Executor, Toolbox, frozen_data
+from .execution import Executor
 from .outcomes import Call
-from .tools import tools_by_name
+from .toolbox import Toolbox, Tools
 
 
 class ToolRunner(anyio.AsyncContextManagerMixin):
@@ -49,7 +49,7 @@ class ToolRunner(anyio.AsyncContextManagerMixin):
 
     def __init__(
         self,
-        tools: Iterable[Callable[..., Any]],
+        tools: Tools,
         *,
         concurrency: int = 8,
         timeout: float | None = 300,
@@ -58,7 +58,7 @@ class ToolRunner(anyio.AsyncContextManagerMixin):
         on_chunk: Callable[[Chunk], object] | None = None,
         tool_data: Any = None,
     ) -> None:
-        self._toolbox = Toolbox(tools_by_name(tools), concurrency, timeout, frozen_data(tool_data))
+        self._toolbox = self._unopened = Toolbox.of(tools, concurrency, timeout).with_data(tool_data)
         if approve is None:
             self._toolbox.refuse_approvals("the runner needs approve=")
         if history < 0:
@@ -71,7 +71,7 @@ class ToolRunner(anyio.AsyncContextManagerMixin):
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
-        async with task_group() as self._threads:
+        async with self._unopened.opened() as self._toolbox, task_group() as self._threads:
             self._executor = Executor(self._toolbox, self._threads, os.urandom(16).hex(), None)
             try:
                 yield self
@@ -81,6 +81,8 @@ class ToolRunner(anyio.AsyncContextManagerMixin):
     @property
     def schemas(self) -> list[dict[str, Any]]:
         """The tools' declarations, to pass as `llm.source(..., tools=)`."""
+        if self._toolbox.servers:
+            raise RuntimeError("enter the runner first, so that its MCP servers can list their tools")
         return [each.schema for each in self._toolbox.tools.values()]
 
     @property

@@ -1,24 +1,23 @@
-"""A plain function as a tool: its schema, and the check of its arguments."""
+"""A plain function as a tool: its options, its declaration, and the context that it may take."""
 
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial, update_wrapper
-from typing import Any, Generic, ParamSpec, TypeVar, get_args, get_type_hints, overload
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 import msgspec
 
 from ..chunks import Chunk, Citation, Diff, ToolProgress
 from ..errors import ConfigError
 from ..runtime.json import json_safe
+from .arguments import Arguments, GivenArguments, HintedArguments, Signature
 from .docstrings import split_docstring
-from .schemas import Shape
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")  # what every provider takes
-_ABSENT = object()
 
 
 class ToolContext:
@@ -55,8 +54,17 @@ class ToolContext:
         self._send(msgspec.convert(json_safe(chunk), type(chunk)))
 
 
+class _Options(TypedDict, total=False):
+    name: str | None
+    description: str | None
+    parameters: dict[str, Any] | None
+    approval: bool
+    idempotent: bool
+    timeout: float | None
+
+
 class Tool(Generic[P, R]):
-    """What `tool` returns. Calling it calls the function."""
+    """A function with its declaration and options, as `tool` returns it. Calling it calls the function."""
 
     def __init__(
         self,
@@ -64,6 +72,7 @@ class Tool(Generic[P, R]):
         *,
         name: str | None = None,
         description: str | None = None,
+        parameters: dict[str, Any] | None = None,
         approval: bool = False,
         idempotent: bool = False,
         timeout: float | None = None,
@@ -83,59 +92,21 @@ class Tool(Generic[P, R]):
             raise ConfigError(
                 f"the tool {self.name} must return its result; for progress, take a ToolContext"
             )
-        if timeout is not None and not timeout > 0:
-            raise ConfigError(f"a tool's timeout is in seconds, above 0; got {timeout}")
+        check_timeout(timeout)
         self.function = function
         self.approval, self.idempotent, self.timeout = approval, idempotent, timeout
         self.is_async = inspect.iscoroutinefunction(code)
 
-        hints, defaults = self._parameters(code)
-        self._context_names = [name for name, hint in hints.items() if ToolContext in (hint, *get_args(hint))]
-        fields: list[Any] = [
-            (name, hint, msgspec.field(default_factory=lambda: _ABSENT)) if name in defaults else (name, hint)
-            for name, hint in hints.items()
-            if name not in self._context_names
-        ]
-        arguments = msgspec.defstruct(self.name, fields, kw_only=True, forbid_unknown_fields=True)
-        self._shape = Shape(arguments, f"the arguments of the tool {self.name}")
-        self.schema = self._declare(inspect.getdoc(inner) or "", description, defaults)
+        signature = Signature(function, code, self.name, ToolContext)
+        summary, described = split_docstring(inspect.getdoc(inner) or "")
+        self._context_names, self._parameters = signature.context_names, parameters
+        self._arguments: Arguments = (
+            HintedArguments(signature, described)
+            if parameters is None
+            else GivenArguments(signature, parameters)
+        )
+        self.schema = declaration(self.name, description or summary, self._arguments.schema)
         """The tool as OpenAI Chat declares it."""
-
-    def _parameters(self, code: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        try:
-            annotated = get_type_hints(code, include_extras=True)
-            parameters = inspect.signature(self.function).parameters
-        except (NameError, ValueError) as error:
-            raise ConfigError(f"the signature of the tool {self.name} cannot be read: {error}") from None
-        bound = self.function.keywords if isinstance(self.function, partial) else {}  # not the model's to set
-        hints, defaults = {}, {}
-        for name, parameter in parameters.items():
-            if name in bound or parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
-                continue
-            if parameter.kind is parameter.POSITIONAL_ONLY:
-                raise ConfigError(f"the tool {self.name} must take {name!r} by name")
-            hints[name] = annotated.get(name, Any)
-            if parameter.default is not parameter.empty:
-                defaults[name] = parameter.default
-            for extra in (parameter.default, *getattr(hints[name], "__metadata__", ())):
-                if type(extra).__module__.startswith(("pydantic.", "annotated_types")):
-                    raise ConfigError(
-                        f"the {type(extra).__name__} on {name!r} of the tool {self.name} would not be "
-                        "enforced; use msgspec.Meta, or take a pydantic model"
-                    )
-        return hints, defaults
-
-    def _declare(self, doc: str, description: str | None, defaults: dict[str, Any]) -> dict[str, Any]:
-        parameters = {key: value for key, value in self._shape.schema.items() if key != "title"}
-        summary, described = split_docstring(doc)
-        parameters["properties"] = {
-            name: schema
-            | ({"description": described[name]} if name in described else {})
-            | ({"default": defaults[name]} if type(defaults.get(name)) in (str, int, float, bool) else {})
-            for name, schema in parameters["properties"].items()
-        }
-        described_as = {"description": description or summary} if description or summary else {}
-        return {"type": "function", "function": {"name": self.name, **described_as, "parameters": parameters}}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -148,19 +119,30 @@ class Tool(Generic[P, R]):
             self.function.__get__(instance, owner),
             name=self.name,
             description=self.schema["function"].get("description"),
+            parameters=self._parameters,
             approval=self.approval,
             idempotent=self.idempotent,
             timeout=self.timeout,
         )
 
     def check(self, args: Any) -> dict[str, Any]:
-        """The function's keyword arguments for a call's JSON arguments."""
-        given = msgspec.structs.asdict(self._shape.read(msgspec.json.encode(args)))
-        return {name: value for name, value in given.items() if value is not _ABSENT}
+        """The function's keyword arguments for a call's JSON arguments. Raises if they are invalid."""
+        return self._arguments.check(args)
 
     def bind(self, arguments: dict[str, Any], context: ToolContext) -> Callable[[], Any]:
+        """The call, ready to be made, with arguments that `check` gave."""
         function: Callable[..., Any] = self.function
         return partial(function, **arguments, **dict.fromkeys(self._context_names, context))
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not timeout > 0:
+        raise ConfigError(f"a tool's timeout is in seconds, above 0; got {timeout}")
+
+
+def declaration(name: str, description: str | None, parameters: dict[str, Any]) -> dict[str, Any]:
+    described = {"description": description} if description else {}
+    return {"type": "function", "function": {"name": name, **described, "parameters": parameters}}
 
 
 def _inner(function: Any) -> Any:
@@ -173,40 +155,19 @@ def _inner(function: Any) -> Any:
 
 
 @overload
-def tool(
-    function: Callable[P, R],
-    /,
-    *,
-    name: str | None = None,
-    description: str | None = None,
-    approval: bool = False,
-    idempotent: bool = False,
-    timeout: float | None = None,
-) -> Tool[P, R]: ...
+def tool(function: Callable[P, R], /, **options: Unpack[_Options]) -> Tool[P, R]: ...
 @overload
-def tool(
-    *,
-    name: str | None = None,
-    description: str | None = None,
-    approval: bool = False,
-    idempotent: bool = False,
-    timeout: float | None = None,
-) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
-def tool(function: Any = None, /, **options: Any) -> Any:
-    """Give a function options as a tool; one that needs none can be passed as it is.
+def tool(**options: Unpack[_Options]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(function: Any = None, /, **options: Unpack[_Options]) -> Any:
+    """Give a function options as a tool, by a call or as a decorator. One that needs none is a tool as it is.
 
-    With `approval`, each call waits for a person's yes. `idempotent` says that a call which a crash
-    has interrupted may be run again.
+    Args:
+        name: Instead of the function's.
+        description: Instead of its docstring.
+        parameters: The JSON Schema of its arguments, instead of one made from its type hints. Arguments
+            are checked against it, and passed by name as JSON data.
+        approval: Each call waits for a person's yes.
+        idempotent: A call that a crash has interrupted may be run again.
+        timeout: Seconds for each call, instead of the agent's.
     """
     return partial(Tool, **options) if function is None else Tool(function, **options)
-
-
-def tools_by_name(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool[..., Any]]:
-    if not isinstance(functions, Iterable):
-        raise ConfigError("tools must be a list of functions")
-    tools: dict[str, Tool[..., Any]] = {}
-    for function in functions:
-        each = function if isinstance(function, Tool) else Tool(function)
-        if tools.setdefault(each.name, each) is not each:
-            raise ConfigError(f"two tools are named {each.name}; rename one with tool(function, name=...)")
-    return tools

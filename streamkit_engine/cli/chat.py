@@ -7,7 +7,6 @@ import argparse
 import contextlib
 import io
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -62,7 +61,6 @@ def main(args: argparse.Namespace) -> int:
         with _using(args.history):
             chat.load(args.history)
     save()  # a file that cannot be written is found before there is anything to lose
-    notice = threading.Timer(1, print, ["Waiting for a tool to return."], {"file": sys.stderr})
     try:
         with (
             start_blocking_portal() as portal,
@@ -71,9 +69,7 @@ def main(args: argparse.Namespace) -> int:
         ):
             code = _Conversation(portal, chat, updates, save).run()
             portal.call(chat.abort)
-            notice.start()
     finally:
-        notice.cancel()
         save()
     return code
 

@@ -4,6 +4,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text as Line
 
+from ..agents.images import in_words
 from ..chunks import Chunk, Diff, Rewind, Text, ToolCallReady, ToolProgress, ToolResult
 from ..messages import ToolCall, ToolStatus
 from ..queue import Stream, Update
@@ -56,7 +57,9 @@ class TurnView:
                 self._note(f"{call.name}: {message}" if message else _signature(call))
             case ToolResult(id, result, error) if not (call := self._call(id)).server:
                 self.pause()
-                self._note(f"{call.name} -> {error or dumps(result)}", "red" if error else "dim")
+                self._note(
+                    f"{call.name} -> {error or dumps(in_words(result, '[image]'))}", "red" if error else "dim"
+                )
             case Diff(id):
                 self._note(f"proposed change: {id}")
 

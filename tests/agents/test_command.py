@@ -1,6 +1,7 @@
 import argparse
 import os
 import select
+import shlex
 import shutil
 import signal
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 
 from streamkit_engine import ConfigError
 from streamkit_engine.cli.tools import add_tools_argument, with_tools
-from tests.agents.support import Script, client
+from tests.agents.support import Script, calling, client
 
 ROOT = Path(__file__).parents[2]
 
@@ -58,6 +59,37 @@ def test_approvals_are_read_from_the_input_and_default_to_no(simulator, tmp_path
     assert (tmp_path / "notes.txt").read_text() == "one/0\n"
     assert ended.stdout == "ok \u241b[2J\n" * 3
     assert 'Run save_note({"text":"three/0"})?' in ended.stderr
+
+
+def test_an_mcp_servers_tool_asks_for_approval(simulator, tmp_path):
+    pytest.importorskip("mcp")
+    shop = shlex.join([sys.executable, str(ROOT / "tests/agents/mcp_shop.py")])
+    sim = simulator(reply=Script(calling("shop_order", items=[{"size": "S", "count": 2}]), "Done."))
+    ended = chat(sim, tmp_path, "one\nn\ntwo\ny\n", "--mcp", shop, "--mcp-approval", "shop.order,hang")
+    assert (ended.returncode, ended.stdout) == (0, "Done.\nDone.\n")
+    assert (tmp_path / "acts").read_text() == "order\n"
+    for line in "shop_order -> The user denied", "shop_order: packing", 'shop_order -> "ordered 2"':
+        assert line in ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--mcp-approval pay --mcp a", "must follow the --mcp"),
+        ("--mcp a --mcp-approval pay --mcp b", "nobody can approve .*: the MCP server a\\."),
+        ("--mcp a --mcp-env secret", "--mcp-env takes the name of an environment variable that is set$"),
+        ("--mcp a --mcp-token PATH", "only a URL takes"),
+        ("--mcp http://127.0.0.1:1 --mcp-env PATH", "only a command takes"),
+        ("--mcp 'KEY=1 a'", "cannot set variables"),
+        ("--mcp ws://127.0.0.1:1", "must begin with http"),
+        ("--mcp ''", "a URL or a command"),
+    ],
+)
+def test_bad_mcp_options_name_their_cause(simulator, options, cause):
+    parser = argparse.ArgumentParser(exit_on_error=False)
+    add_tools_argument(parser)
+    with pytest.raises((ConfigError, argparse.ArgumentError), match=cause):
+        with_tools(client(simulator()), parser.parse_args(shlex.split(options)), can_approve=False)
 
 
 def test_a_failed_turn_is_reported_and_the_next_is_tried(simulator, tmp_path):

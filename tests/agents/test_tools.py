@@ -1,5 +1,6 @@
 import asyncio
 import functools
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -113,6 +114,7 @@ def _generator():
 
 
 def _positional(x, /): ...
+def _anything(**arguments): ...
 def _opaque(x: threading.Thread): ...
 def _unenforced(x: Annotated[int, pydantic.Field(gt=0)]): ...
 
@@ -124,6 +126,7 @@ def _unenforced(x: Annotated[int, pydantic.Field(gt=0)]): ...
         (["text"], "must be a function"),
         ([_generator], "must return its result"),
         ([_positional], "by name"),
+        ([_anything], "takes ..kwargs.*parameters="),
         ([_opaque], "Thread is no JSON type"),
         ([_unenforced], "would not be enforced"),
         ([tool(lambda: 1, name="a"), tool(lambda: 2, name="a")], "two tools are named a"),
@@ -165,6 +168,87 @@ async def test_methods_partials_and_decorated_coroutines_are_tools():
     assert (await outcome(decorated, {"user": "a", "n": 1})).result == "a1"
     assert (await outcome(bound, {"n": 1})).result == "me1"
     assert "unknown field `user`" in (await outcome(bound, {"n": 1, "user": "root"})).error
+
+
+SEARCH = {
+    "type": "object",
+    "properties": {"query": {"type": "string", "minLength": 2}, "page-size": {"$ref": "#/$defs/size"}},
+    "$defs": {"size": {"type": "integer", "maximum": 50}},
+}
+
+
+@pytest.mark.anyio
+async def test_a_given_schema_is_sent_whole_and_checked():
+    def search(context: ToolContext, query, *, user, **more):
+        return [user, query, more, context.call_id]
+
+    mine = tool(functools.partial(search, user="me"), parameters=SEARCH)
+    assert mine.schema["function"]["parameters"] == SEARCH
+    assert (await outcome(mine, {"query": "ab", "page-size": 5})).result == [
+        "me",
+        "ab",
+        {"page-size": 5},
+        "1",
+    ]
+    refused = {
+        "greater than the maximum of 50 - at `$.page-size`": {"query": "ab", "page-size": 51},
+        "'query' is required": {},
+        'not of type "object"': ["ab"],
+        "no parameter 'user'": {"query": "ab", "user": "root"},
+        "no parameter 'context'": {"query": "ab", "context": {"data": "root"}},
+    }
+    for cause, args in refused.items():
+        assert cause in (await outcome(mine, args)).error
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"query": "string"}, '"type": "object"'),
+        ({"type": "object", "required": "query"}, "not a usable JSON Schema"),
+        (SEARCH, "'page-size', which the function does not take"),
+    ],
+)
+def test_a_schema_that_cannot_work_is_refused(schema, cause):
+    with pytest.raises(ConfigError, match=cause):
+        tool(lambda query: query, name="search", parameters=schema)
+
+
+class Quit(BaseException):
+    pass
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("error", [Quit(), GeneratorExit(), BaseExceptionGroup("two", [Quit(), OSError()])])
+async def test_whatever_an_async_tool_raises_fails_only_its_call(error):
+    async def act(fail: bool):
+        await anyio.sleep(0)
+        if fail:
+            raise error
+        return "fine"
+
+    async with ToolRunner([act]) as runner:
+        bad, good = await runner.run([ToolCall(str(fail), "act", {"fail": fail}) for fail in (True, False)])
+    assert (bad.error.partition(":")[0], good.result) == (type(error).__name__, "fine")
+
+
+def test_a_tools_own_keyboard_interrupt_is_told_from_the_users():
+    async def raising():
+        raise KeyboardInterrupt
+
+    async def interrupted():
+        signal.raise_signal(signal.SIGINT)
+
+    def handler(number, frame):
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGINT, handler)
+    try:
+        assert anyio.run(outcome, raising, {}, backend="trio").error == "KeyboardInterrupt"
+        with pytest.raises(KeyboardInterrupt):
+            anyio.run(outcome, interrupted, {}, backend="trio")
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.anyio
