@@ -34,6 +34,8 @@ T = TypeVar("T")
 
 
 class _PartSink(Sink):
+    """Whatever a model's source may ask of a `Sink` must be passed on here."""
+
     __slots__ = ("_ended", "_parent")
 
     def __init__(self, parent: Sink, state: StreamState) -> None:
@@ -61,6 +63,10 @@ class _PartSink(Sink):
 
     async def persist(self) -> None:
         await self._parent.persist()
+
+    @property
+    def is_alone(self) -> bool:
+        return self._parent.is_alone
 
     @property
     def handed_over(self) -> bool:
