@@ -144,6 +144,11 @@ class LiveAttempt:
             self.fail(ProtocolError(f"the model has written only blank text for {now - since:.0f} s"))
         return None
 
+    def hold_deadline(self) -> None:
+        """We have stopped reading, so silence is no stall. The next push brings the idle limit back."""
+        if not self.ended:
+            self._renew_at, self.scope.deadline = -math.inf, math.inf
+
     def salvage(self, decoder: Decoder) -> None:
         """The reply was cut or timed out. It is whole only if no more than its trailer was missing."""
         if not (self.ended or self.sink.stopped):

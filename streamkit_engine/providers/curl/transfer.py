@@ -63,6 +63,8 @@ class Request(msgspec.Struct, frozen=True):
     connection: Connection
     headers: Sequence[str] = ()
     """Whole lines."""
+    method: str | None = None
+    """Where it is not GET or POST."""
 
     def __repr__(self) -> str:
         return "<Request>"  # any part of it may hold a key or a prompt
@@ -82,7 +84,6 @@ class Transfer:
     """libcurl's callbacks only collect, so no exception of ours can unwind through it."""
 
     __slots__ = (
-        "_head",
         "_on_connected",
         "_parts",
         "_touched",
@@ -91,6 +92,7 @@ class Transfer:
         "finished",
         "flowing",
         "handle",
+        "head",
         "host",
         "on_body",
         "on_head",
@@ -116,7 +118,8 @@ class Transfer:
         self.finished = anyio.Event()
         self.error: Exception | None = None
         self._touched = touched
-        self._head: list[bytes] = []
+        self.head: list[bytes] = []
+        """The reply's header lines as they came, until `on_head` returns. A 1xx reply's may come first."""
         self._parts: list[bytes] = []
         self.handle = handle = pycurl.Curl()
         for option, value in request.connection.options.items():
@@ -124,10 +127,13 @@ class Transfer:
         handle.setopt(pycurl.URL, request.url.encode())
         handle.setopt(pycurl.HTTPHEADER, list(request.headers))
         handle.setopt(pycurl.PREREQFUNCTION, self._connected)
-        handle.setopt(pycurl.HEADERFUNCTION, self._head.append)
+        handle.setopt(pycurl.HEADERFUNCTION, self.head.append)
         handle.setopt(pycurl.WRITEFUNCTION, self._write)
         if request.body is not None:
             handle.setopt(pycurl.POSTFIELDS, request.body)
+        if request.method:
+            handle.setopt(pycurl.CUSTOMREQUEST, request.method)
+            handle.setopt(pycurl.NOBODY, request.method == "HEAD")
         # libcurl reads the other proxy variables itself, but this one only in lower case.
         if request.url.startswith("http:") and "http_proxy" not in os.environ:
             proxy = None if "REQUEST_METHOD" in os.environ else os.environ.get("HTTP_PROXY")
@@ -154,20 +160,20 @@ class Transfer:
 
     def _read_head(self) -> Callable[[bytes], None]:
         status, headers = 0, dict[str, str]()
-        for line in self._head:
+        for line in self.head:
             if line.startswith(b"HTTP/"):  # again after a proxy's answer or a 100 Continue
                 status, headers = int(line.split()[1]), {}
             else:
                 name, _, value = line.decode("latin-1").partition(":")
                 headers[name.lower()] = value.strip()
-        self._head.clear()
         self.on_body = _discard
         self.on_head(self, status, headers)
+        self.head.clear()
         return self.on_body
 
     def finish(self, error: Exception | None) -> None:
         # A reply with no body. A proxy's answer to CONNECT has a head too, but is not the provider's.
-        has_head = self.on_body is None and self._head and not self._head[-1].strip()
+        has_head = self.on_body is None and self.head and not self.head[-1].strip()
         if has_head and self.handle.getinfo(pycurl.RESPONSE_CODE) >= 200:
             self.deliver()
         if not self.finished.is_set():

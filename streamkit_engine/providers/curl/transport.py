@@ -102,6 +102,12 @@ class Transport(anyio.AsyncContextManagerMixin):
         else:
             await task()
 
+    def pause(self, transfer: Transfer, paused: bool = True) -> None:
+        """Stop reading a reply whose consumer is behind, or go on. The server then waits too."""
+        if transfer.handle in self._transfers and not transfer.finished.is_set():
+            transfer.handle.pause(pycurl.PAUSE_RECV if paused else pycurl.PAUSE_CONT)
+            self._wake_by(-math.inf)
+
     def mark_flowing(self, transfer: Transfer) -> None:
         if transfer.connection.batch_reads:
             transfer.flowing = True
@@ -162,7 +168,7 @@ class Transport(anyio.AsyncContextManagerMixin):
             if self._timer <= self._clock():
                 self._timer = math.inf
                 self._multi.socket_action(pycurl.SOCKET_TIMEOUT, 0)
-                self._deliver()
+            self._deliver()
             self._collect_finished()
             wake_at = min(self._timer, self._handshakes.deadline, read_at if self._batching else math.inf)
             with anyio.move_on_at(wake_at) as self._nap:
