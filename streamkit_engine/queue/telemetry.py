@@ -13,11 +13,14 @@ try:
 except ImportError:
     raise ConfigError("telemetry needs OpenTelemetry: pip install 'streamkit-engine[otel]'") from None
 
+# The conventions' buckets. With OpenTelemetry's own, nearly all latencies would share one.
+_SECONDS = [0.01 * 2**power for power in range(14)]
+_TOKENS = [4.0**power for power in range(14)]
 # The conventions are still renaming these, so they stand in one place.
 _METRICS = {
-    "duration": ("gen_ai.client.operation.duration", "s"),
-    "first_chunk": ("gen_ai.client.operation.time_to_first_chunk", "s"),
-    "tokens": ("gen_ai.client.token.usage", "{token}"),
+    "duration": ("gen_ai.client.operation.duration", "s", _SECONDS),
+    "first_chunk": ("gen_ai.client.operation.time_to_first_chunk", "s", _SECONDS),
+    "tokens": ("gen_ai.client.token.usage", "{token}", _TOKENS),
 }
 _PROVIDERS = {
     "openai-responses": "openai",
@@ -34,7 +37,10 @@ class Telemetry:
     def __init__(self) -> None:
         self._tracer = trace.get_tracer("streamkit")
         meter = metrics.get_meter("streamkit")
-        self._metrics = {key: meter.create_histogram(name, unit) for key, (name, unit) in _METRICS.items()}
+        self._metrics = {
+            key: meter.create_histogram(name, unit, explicit_bucket_boundaries_advisory=buckets)
+            for key, (name, unit, buckets) in _METRICS.items()
+        }
 
     def record(self, stream: Stream) -> None:
         # In the context of whoever enqueued the stream, so the span gets that parent.

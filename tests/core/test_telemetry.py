@@ -42,6 +42,9 @@ async def test_spans_and_metrics(monkeypatch):
         "gen_ai.client.operation.time_to_first_chunk": 1,
         "gen_ai.client.token.usage": 12,
     }
+    bounds = {metric.unit: metric.data.data_points[0].explicit_bounds for metric in recorded}
+    assert (bounds["s"][:3], bounds["s"][-1]) == ((0.01, 0.02, 0.04), 81.92)
+    assert (bounds["{token}"][:3], bounds["{token}"][-1]) == ((1, 4, 16), 67108864)
 
 
 def test_it_is_not_imported_when_off():
