@@ -30,6 +30,30 @@ class Reasoning(_Chunk, frozen=True, gc=False, tag="reasoning"):
     delta: str
 
 
+class TopLogprob(msgspec.Struct, frozen=True, gc=False):
+    """A token that the model might have chosen, and the natural logarithm of its probability."""
+
+    token: str
+    logprob: float
+
+
+class Logprob(msgspec.Struct, frozen=True, gc=False):
+    """A token of the answer, the natural logarithm of its probability, and the likeliest in its place."""
+
+    token: str
+    """The text that it wrote. Of several tokens that make one character, the last holds it."""
+    logprob: float
+    top_logprobs: list[TopLogprob] = []
+
+
+class Logprobs(_Chunk, frozen=True, tag="logprobs"):
+    """The tokens that spell a stretch of the text so far. They replace any others from its start on."""
+
+    tokens: list[Logprob]
+    before_end: int = 0
+    """How many characters of the text so far follow the stretch."""
+
+
 class ToolCallStart(_Chunk, frozen=True, tag="tool-call-start"):
     """A tool call begins. With `server`, the provider runs it and the caller must not."""
 
@@ -170,9 +194,10 @@ class Done(_Chunk, frozen=True, tag="done"):
     """The provider said that the answer is finished."""
 
     finish_reason: str | None = "stop"
-    """`stop`, `length`, `tool_calls`, `refusal`, `content_filter`, `pause`, `max_steps` or `other`."""
+    """`stop`, `length`, `tool_calls`, `refusal`, `content_filter`, `pause` or `max_steps`."""
     summary: str | None = None
     raw_finish_reason: str | None = None
+    """The provider's own word."""
     refusal: str | None = None
     """The model's own words, where it refused and the format keeps them apart from the text."""
     model: str | None = None
@@ -197,17 +222,21 @@ class Error(_Chunk, frozen=True, tag="error"):
     retry_after: float | None = None
     fatal: bool | None = None
     """Set only where it differs from what is usual for the `kind`."""
+    param: str | None = None
+    """The parameter that the provider refused."""
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
+        """The chunk that stands for an exception."""
         kind = type(error).__name__
         if isinstance(error, errors.StreamError):
             fatal = None if error.fatal == type(error).fatal else error.fatal
-            details = error.status, error.code, error.retryable, error.retry_after, fatal
+            details = error.status, error.code, error.retryable, error.retry_after, fatal, error.param
             return cls(error.message, kind, *details)
         return cls(str(error) or kind, kind)
 
     def exception(self) -> errors.StreamError:
+        """The exception that it stands for: a plain `StreamError` if its `kind` is not one of ours."""
         kind = getattr(errors, self.kind, None)
         if not (isinstance(kind, type) and issubclass(kind, errors.StreamError)):
             kind = errors.StreamError
@@ -218,12 +247,14 @@ class Error(_Chunk, frozen=True, tag="error"):
             retryable=self.retryable,
             retry_after=self.retry_after,
             fatal=self.fatal,
+            param=self.param,
         )
 
 
 Chunk = (
     Text
     | Reasoning
+    | Logprobs
     | ToolCallStart
     | ToolCallDelta
     | ToolCallReady

@@ -11,6 +11,8 @@ StreamkitError
     ├── StreamTimeout      one of the `Timeouts` ran out
     ├── ProtocolError      the reply is not what the format promises
     ├── TooLarge           an event or a reply is over its size limit
+    ├── UnknownFinishReason  the reply ended in a word that is not known to mean success
+    ├── Unfinished         the provider stopped part way, and the rest must be asked for
     ├── ProviderError      the provider said no
     │   ├── RateLimited    429, or overloaded
     │   ├── AuthFailed     a bad key
@@ -40,7 +42,11 @@ class TakenOver(JournalError):
 
 
 class StreamError(StreamkitError):
-    """One stream failed."""
+    """One stream failed.
+
+    Where the provider gave them, `status` is the HTTP status, `code` its name for the failure, `param` the
+    parameter that it refused, and `retry_after` the seconds that it asks us to wait.
+    """
 
     retryable = False
     """Another attempt may succeed."""
@@ -56,10 +62,12 @@ class StreamError(StreamkitError):
         retryable: bool | None = None,
         retry_after: float | None = None,
         fatal: bool | None = None,
+        param: str | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
+        self.param = param
         self.retry_after = retry_after
         if retryable is not None:
             self.retryable = retryable
@@ -68,6 +76,7 @@ class StreamError(StreamkitError):
 
     @property
     def message(self) -> str:
+        """What went wrong, in the provider's own words where it gave any."""
         return str(self.args[0])
 
 
@@ -100,7 +109,18 @@ class ProtocolError(StreamError):
 
 
 class TooLarge(StreamError):
-    """An event or a reply is over its size limit."""
+    """An event or a reply is over its size limit. With the `code` `max_tokens`, the output ran away."""
+
+
+class UnknownFinishReason(StreamError):
+    """The reply ended in a word that is not known to mean success. `code` is the word.
+
+    All of the reply has come and its text is kept, but no tool is run. `finish_reasons=` accepts the word.
+    """
+
+
+class Unfinished(StreamError):
+    """The provider stopped part way, and the rest must be asked for with the decoder's `checkpoint`."""
 
 
 class ProviderError(StreamError):

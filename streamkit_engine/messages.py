@@ -12,6 +12,8 @@ UNKNOWN_OUTCOME = "Outcome unknown"
 
 
 class ToolStatus(StrEnum):
+    """Where a tool call stands. It compares equal to its lower-case name."""
+
     STREAMING = "streaming"
     """Its arguments are still arriving."""
     PENDING = "pending"
@@ -43,6 +45,8 @@ class ToolCall(msgspec.Struct, omit_defaults=True, repr_omit_defaults=True):
 
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+    """One turn of a conversation. It can be sent to any provider, whichever it came from."""
+
     role: Literal["system", "user", "assistant", "tool"]
     text: str = ""
     reasoning: str = ""

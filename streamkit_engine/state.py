@@ -1,6 +1,7 @@
 """The one reducer: chunks in; text, reasoning, tool calls and usage out."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterable
 from enum import StrEnum
 from itertools import takewhile
@@ -16,6 +17,8 @@ from .chunks import (
     Diff,
     Done,
     Error,
+    Logprob,
+    Logprobs,
     Reasoning,
     Rewind,
     Text,
@@ -78,12 +81,12 @@ def _characters_in(value: Any) -> int:
 class _Deltas:
     """A text that grows by small pieces."""
 
-    __slots__ = ("_blocks", "_folded", "recent")
+    __slots__ = ("_blocks", "_folded", "_folded_length", "recent")
 
     def __init__(self) -> None:
         self.recent: list[str] = []
         self._blocks: list[str] = []
-        self._folded = 0
+        self._folded = self._folded_length = 0
 
     @property
     def count(self) -> int:
@@ -94,7 +97,7 @@ class _Deltas:
         self._folded = count - len(self.recent)
 
     def __len__(self) -> int:
-        return sum(map(len, self._blocks)) + sum(map(len, self.recent))
+        return self._folded_length + sum(map(len, self.recent))
 
     def __str__(self) -> str:
         if len(self._blocks) > 1:
@@ -105,6 +108,7 @@ class _Deltas:
         older = self.recent[:-_KEPT_APART]
         self._blocks.append("".join(older))
         self._folded += len(older)
+        self._folded_length += len(self._blocks[-1])
         del self.recent[:-_KEPT_APART]
 
     def tail(self, length: int) -> str:
@@ -118,8 +122,48 @@ class _Deltas:
     def replace(self, text: str) -> None:
         if text != (old := str(self)):
             self._folded = self.count * len(text) // max(len(old), 1)
-            self._blocks = [text]
+            self._blocks, self._folded_length = [text], len(text)
             self.recent.clear()
+
+
+class _Tokens:
+    """The tokens that spell a text, or stretches of it. They are in order, and none reaches past its end."""
+
+    __slots__ = ("_starts", "entries")
+
+    def __init__(self) -> None:
+        self.entries: list[Logprob] = []
+        self._starts: list[int] = []
+
+    def add(self, chunk: Logprobs, text_length: int) -> None:
+        start = text_length - chunk.before_end - sum(len(entry.token) for entry in chunk.tokens)
+        if start < 0 or chunk.before_end < 0:
+            return  # they are not of this text
+        self.cut(start)
+        for entry in chunk.tokens:
+            self.entries.append(entry)
+            self._starts.append(start)
+            start += len(entry.token)
+
+    def cut(self, length: int) -> None:
+        """Keep those of the first `length` characters. One that the cut goes through keeps its start."""
+        kept = bisect_left(self._starts, length)
+        del self.entries[kept:], self._starts[kept:]
+        if kept and len(self.entries[-1].token) > length - self._starts[-1]:
+            last = self.entries[-1]
+            self.entries[-1] = msgspec.structs.replace(last, token=last.token[: length - self._starts[-1]])
+
+    def replay(self, text_length: int) -> list[Logprobs]:
+        """A chunk for each unbroken stretch."""
+        stretches: list[list[Logprob]] = []
+        ends: list[int] = []
+        for entry, start in zip(self.entries, self._starts, strict=True):
+            if not ends or ends[-1] != start:
+                stretches.append([])
+                ends.append(start)
+            stretches[-1].append(entry)
+            ends[-1] += len(entry.token)
+        return [Logprobs(each, text_length - end) for each, end in zip(stretches, ends, strict=True)]
 
 
 class StreamState:
@@ -131,6 +175,7 @@ class StreamState:
         "_reasoning",
         "_text",
         "_thought",
+        "_tokens",
         "attachments",
         "done",
         "error",
@@ -142,6 +187,7 @@ class StreamState:
         self._reasoning = _Deltas()
         # The latest run of reasoning: how many text deltas came before it, and where it starts.
         self._thought = (-1, 0)
+        self._tokens: _Tokens | None = None
         self._calls: dict[str, ToolCall] = {}
         self._arguments: dict[str, list[str]] = {}
         self.attachments: list[Approval | Diff | Citation] = []
@@ -151,6 +197,7 @@ class StreamState:
         self.apply(chunks)
 
     def apply(self, chunks: Iterable[Chunk]) -> None:
+        """Take the stream's next chunks."""
         recent = self._text.recent
         for chunk in chunks:
             if type(chunk) is Text:
@@ -176,6 +223,9 @@ class StreamState:
             self.done, self.error = chunk, None
         elif type(chunk) is Error:
             self.error = chunk
+        elif type(chunk) is Logprobs:
+            self._tokens = self._tokens or _Tokens()
+            self._tokens.add(chunk, len(self._text))
         elif type(chunk) is Rewind:
             self._rewind(chunk)
         elif isinstance(chunk, Approval | Diff | Citation):
@@ -201,6 +251,8 @@ class StreamState:
                 call.status = ToolStatus.SUCCESS if error is None else ToolStatus.ERROR
 
     def _rewind(self, to: Rewind) -> None:
+        if self._tokens:
+            self._tokens.cut(len(to.text) if self.text.startswith(to.text) else 0)
         self._text.replace(to.text)
         self._reasoning.replace(to.reasoning)
         self._thought = (-1, 0)
@@ -217,7 +269,13 @@ class StreamState:
 
     @property
     def text(self) -> str:
+        """The answer so far."""
         return str(self._text)
+
+    @property
+    def logprobs(self) -> list[Logprob] | None:
+        """The tokens of `text`, in order, with their log probabilities. None if the provider sent none."""
+        return self._tokens.entries[:] if self._tokens and self._tokens.entries else None
 
     def tail(self, length: int) -> str:
         """The last `length` characters of the text, without building all of it."""
@@ -225,6 +283,7 @@ class StreamState:
 
     @property
     def reasoning(self) -> str:
+        """The model's thinking so far."""
         return str(self._reasoning)
 
     @property
@@ -240,6 +299,7 @@ class StreamState:
 
     @property
     def sources(self) -> list[dict[str, Any]]:
+        """What the answer cites. Each has `url` and `title` where the provider gave them."""
         return [source for chunk in self.attachments if type(chunk) is Citation for source in chunk.sources]
 
     @property
@@ -289,6 +349,8 @@ class StreamState:
             chunks.append(Reasoning(finished))
         if text := self.text:
             chunks.append(Text(text))
+        if self._tokens:
+            chunks += self._tokens.replay(len(text))
         if unfinished := self.reasoning[len(finished) :]:
             chunks.append(Reasoning(unfinished))
         for call in self._calls.values():

@@ -1,8 +1,10 @@
 """Bytes or events in, chunks out: one decoder for each wire format. No SDK is imported.
 
 Every `from_*` function takes a sync or async iterable (or an awaitable of one) of SDK objects, dicts,
-bytes or text, or an HTTP response, and closes it. `limits` are `max_event_bytes` and `max_reply_bytes`.
+bytes or text, or an HTTP response, and closes it. Its `options` are those of `Decoder`.
 """
+
+from typing import Any
 
 from .calls import tool_result
 from .decoder import Decoder
@@ -10,6 +12,7 @@ from .formats.ai_sdk.decoder import AISDKDecoder
 from .formats.ai_sdk.messages import parse_ai_sdk_message
 from .formats.anthropic.decoder import AnthropicDecoder
 from .formats.anthropic.messages import parse_anthropic_message, to_anthropic
+from .formats.gemini.checkpoint import Checkpoint
 from .formats.gemini.decoder import GeminiDecoder
 from .formats.gemini.messages import to_gemini
 from .formats.generic.decoder import EventMap, SSEDecoder, SSEEvent, parse_sse
@@ -22,6 +25,7 @@ from .reply import Decoded
 __all__ = [
     "AISDKDecoder",
     "AnthropicDecoder",
+    "Checkpoint",
     "Decoded",
     "Decoder",
     "GeminiDecoder",
@@ -47,33 +51,53 @@ __all__ = [
 ]
 
 
-def from_openai(source: object, **limits: int) -> Decoded:
-    """Read an OpenAI Chat Completions stream, or a compatible server's."""
-    return Decoded(source, OpenAIDecoder(**limits))
+def from_openai(source: object, **options: Any) -> Decoded:
+    """Read an OpenAI Chat Completions stream, or a compatible server's.
+
+    `source` is an SDK's stream, an HTTP response, or an iterable of events or bytes. `options` are those of
+    `Decoder`, such as `finish_reasons=`.
+    """
+    return Decoded(source, OpenAIDecoder(**options))
 
 
-def from_openai_responses(source: object, **limits: int) -> Decoded:
-    """Read an OpenAI Responses stream."""
-    return Decoded(source, OpenAIResponsesDecoder(**limits))
+def from_openai_responses(source: object, **options: Any) -> Decoded:
+    """Read an OpenAI Responses stream.
+
+    `source` is an SDK's stream, an HTTP response, or an iterable of events or bytes. `options` are those of
+    `Decoder`, such as `finish_reasons=`.
+    """
+    return Decoded(source, OpenAIResponsesDecoder(**options))
 
 
-def from_anthropic(source: object, **limits: int) -> Decoded:
-    """Read an Anthropic Messages stream."""
-    return Decoded(source, AnthropicDecoder(**limits))
+def from_anthropic(source: object, **options: Any) -> Decoded:
+    """Read an Anthropic Messages stream.
+
+    `source` is an SDK's stream, an HTTP response, or an iterable of events or bytes. `options` are those of
+    `Decoder`, such as `finish_reasons=`.
+    """
+    return Decoded(source, AnthropicDecoder(**options))
 
 
-def from_gemini(source: object, **limits: int) -> Decoded:
-    """Read a Gemini stream."""
-    return Decoded(source, GeminiDecoder(**limits))
+def from_gemini(source: object, **options: Any) -> Decoded:
+    """Read a Gemini stream.
+
+    `source` is an SDK's stream, an HTTP response, or an iterable of events or bytes. `options` are those of
+    `Decoder`, such as `finish_reasons=`.
+    """
+    return Decoded(source, GeminiDecoder(**options))
 
 
-def from_ai_sdk(source: object, **limits: int) -> Decoded:
-    """Read a Vercel AI SDK stream: UI messages, v4 data lines or `fullStream` parts."""
-    return Decoded(source, AISDKDecoder(**limits))
+def from_ai_sdk(source: object, **options: Any) -> Decoded:
+    """Read a Vercel AI SDK stream: UI messages, v4 data lines or `fullStream` parts.
+
+    `source` is an SDK's stream, an HTTP response, or an iterable of events or bytes. `options` are those of
+    `Decoder`, such as `finish_reasons=`.
+    """
+    return Decoded(source, AISDKDecoder(**options))
 
 
 def from_sse(
-    source: object, map: EventMap | None = None, *, done_on_close: bool = False, **limits: int
+    source: object, map: EventMap | None = None, *, done_on_close: bool = False, **options: Any
 ) -> Decoded:
-    """Read any server-sent event stream. See `SSEDecoder` for the options."""
-    return Decoded(source, SSEDecoder(map, done_on_close=done_on_close, **limits))
+    """Read any server-sent event stream. See `SSEDecoder` and `Decoder` for the options."""
+    return Decoded(source, SSEDecoder(map, done_on_close=done_on_close, **options))

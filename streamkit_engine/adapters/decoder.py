@@ -5,37 +5,60 @@ one `Usage` just before it, and `Done` comes only if the provider said that it h
 """
 
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable
 from typing import Any, ClassVar
 
 import msgspec
 
-from ..chunks import Chunk, Citation, Done, Error, Native, Usage
-from ..errors import ConfigError, ProtocolError, StreamError, TooLarge, Truncated
-from ..runtime.json import loads, wire_form
-from .failures import provider_error, quote
-from .framing import MAX_EVENT_BYTES, STRAY, Frame, SSEParser, event_too_large
-from .values import Mender
+from ..chunks import Chunk, Citation, Done, Error, Text, Usage
+from ..errors import ProtocolError, StreamError, TooLarge, Truncated
+from ..runtime.json import encode, loads, wire_form
+from .endings import USUAL_ENDINGS, Endings
+from .failures import provider_error
+from .framing import STRAY, Frame, SSEParser, event_too_large
+from .logprobs import Speller
+from .options import MAX_REPLY_BYTES as MAX_REPLY_BYTES
+from .options import Options
+from .think_tags import ThinkTags
+from .values import Mender, convert_loosely, is_keep_alive, quote
 
-MAX_REPLY_BYTES = 256 * 2**20
 _HEAD_BYTES = 512
 _STREAM_START = re.compile(rb"(\xef\xbb\xbf)?\s*(data|event|id|retry|\w?):")
 _JSON_START = re.compile(rb"\s*[{\[]")
 _MALFORMED = (ValueError, RecursionError)
+_to_json = msgspec.json.Encoder().encode
+
+# Output has run away once it is this long for its `max_tokens`. A token is some 4 bytes.
+_BYTES_PER_TOKEN = 20
+_SPARE_BYTES = 4096
+_SPARE_THINKING_BYTES = 2**20  # some vendors do not count thinking against the limit
+_MEASURE_EVERY = 2**14  # bytes of input, so that a token pays nothing for it
 
 
 class Decoder:
-    """Turns one reply, as bytes or as events, into chunks."""
+    """Turns one reply, as bytes or as events, into chunks. Each format has a subclass, with these options.
+
+    Args:
+        finish_reasons: The meanings of a server's own finish reasons, such as `{"their_word": "stop"}`.
+        max_tokens: The request's limit. A reply that runs far beyond it is given up, and may be retried.
+        one_choice: Only one choice was asked for, so whatever comes belongs to it, under any index.
+        think_tags: False leaves an opening `<think>...</think>` in the text.
+        max_event_bytes: The largest event, 64 MiB by default.
+        max_reply_bytes: The largest reply, 256 MiB by default.
+    """
 
     __slots__ = (
         "_body",
+        "_endings",
+        "_granted",
         "_head",
-        "_max_event_bytes",
-        "_max_reply_bytes",
         "_mender",
+        "_options",
         "_parser",
         "_room",
         "_sources",
+        "_speller",
+        "_tags",
         "_usage",
         "complete",
         "ended",
@@ -49,27 +72,27 @@ class Decoder:
     _known: ClassVar[Container[str]] = ()
     """The event types that must parse. Others are skipped if they do not."""
 
-    def __init__(
-        self, *, max_event_bytes: int = MAX_EVENT_BYTES, max_reply_bytes: int = MAX_REPLY_BYTES
-    ) -> None:
-        if max_event_bytes < 1 or max_reply_bytes < 1:
-            raise ConfigError("max_event_bytes and max_reply_bytes must be at least 1")
+    def __init__(self, **options: Any) -> None:
+        self._options = Options(**options)
+        own_reasons = self._options.finish_reasons
+        self._endings = Endings(own_reasons) if own_reasons else USUAL_ENDINGS
         self.events = 0
-        """How many events have shown that the model is working. Keep-alives do not."""
+        """How many events have shown that the model is working. Keep-alives and blank deltas do not."""
         self.complete = False
-        """The provider has said that it finished, and only a trailer may follow."""
+        """The provider has said how the reply ends, and only a trailer may follow. An `Error` clears it."""
         self.ended = False
         """The `Done` or `Error` has been given."""
-        self._max_event_bytes = max_event_bytes
-        self._max_reply_bytes = max_reply_bytes
+        self._tags: ThinkTags | bool = self._options.think_tags  # True until the first text comes
+        self._speller: Speller | None = None
         self._mender: Mender | None = None
         self._usage: dict[str, Any] | None = None
         self._sources: dict[str, dict[str, Any]] = {}
         self._expect_body()
 
     def _expect_body(self) -> None:
-        self._parser = SSEParser(self._max_event_bytes)
-        self._room = self._max_reply_bytes
+        self._parser = SSEParser(self._options.max_event_bytes)
+        # The bytes that may come before the next check of sizes, and all that were allowed up to it.
+        self._room = self._granted = min(_MEASURE_EVERY, self._options.max_reply_bytes)
         self._head: bytes | None = b""  # the body's start, until it proves to be a stream
         self._body = bytearray()  # JSON outside any event
 
@@ -90,10 +113,7 @@ class Decoder:
         try:
             self._room -= len(data)
             if self._room < 0:
-                raise TooLarge(
-                    f"the reply is over the limit of {self._max_reply_bytes:,} bytes; "
-                    "raise max_reply_bytes to accept it"
-                )
+                self._check_sizes()
             if self._head is not None:
                 head = (self._head + data[:_HEAD_BYTES])[:_HEAD_BYTES]
                 self._head = None if _STREAM_START.match(head) else head
@@ -108,13 +128,15 @@ class Decoder:
         if self.ended:
             return out
         self._head = None
-        mender = self._mender = self._mender or Mender()
         try:
-            if (event := self._unwrap(event)) is not None:
-                self._value(wire_form(event), out)
+            event = self._unwrap(event)
+            if event is not None:
+                value = wire_form(event)
+                self._measure(value)
+                self._value(value, out)
         except Exception as error:
             self._fail(error, out)
-        return self._mend(mender, out)
+        return out if self._mender is None else self._mend(self._mender, out)
 
     def finish(self) -> list[Chunk]:
         """The input has ended. Gives the last chunks, or nothing if the reply had already ended."""
@@ -142,6 +164,10 @@ class Decoder:
         """Normalize the provider's usage object."""
         raise NotImplementedError
 
+    def _written(self) -> tuple[int, int]:
+        """About how many bytes the answer has so far, tool arguments included, and how many the thinking."""
+        raise NotImplementedError
+
     def _unwrap(self, event: object) -> object:
         """The wire event inside an SDK helper's event, or None if it only repeats one."""
         return event
@@ -149,6 +175,63 @@ class Decoder:
     def _marker(self, out: list[Chunk]) -> None:
         """`[DONE]` came, which proves nothing by itself: gateways add it to cut streams."""
         self._conclude(False, out)
+
+    # Sizes.
+
+    def _measure(self, event: Any) -> None:
+        if isinstance(event, dict):
+            event.pop("snapshot", None)  # all the text so far, which an SDK's helper adds to each delta
+        try:
+            size = len(_to_json(event))
+        except UnicodeEncodeError:  # half a surrogate pair
+            self._mender = self._mender or Mender()
+            size = len(encode(event))
+        if size > self._options.max_event_bytes:
+            raise event_too_large(self._options.max_event_bytes)
+        self._room -= size
+        if self._room < 0:
+            self._check_sizes()
+
+    def _check_sizes(self) -> None:
+        received, limit = self._granted - self._room, self._options.max_reply_bytes
+        if received > limit:
+            raise TooLarge(
+                f"the reply is over the limit of {limit:,} bytes; raise max_reply_bytes to accept it"
+            )
+        if self._options.max_tokens and not self.complete:
+            self._check_output(self._options.max_tokens)
+        self._granted = min(received + max(_MEASURE_EVERY, received // 8), limit)
+        self._room = self._granted - received
+
+    def _check_output(self, max_tokens: int) -> None:
+        answer, thinking = self._written()
+        tagged = self._tags.thought if isinstance(self._tags, ThinkTags) else 0
+        most = max_tokens * _BYTES_PER_TOKEN + _SPARE_BYTES
+        if answer - tagged > most or thinking + tagged > most + _SPARE_THINKING_BYTES:
+            message = f"the output has run far beyond its limit of {max_tokens:,} tokens"
+            raise TooLarge(message, code="max_tokens", retryable=True)
+
+    # Text.
+
+    def _say(self, text: str, out: list[Chunk]) -> None:
+        """More of the answer. While `_tags` and `_speller` are unset, appending a `Text` does the same."""
+        if self._tags is True:
+            self._tags = ThinkTags() if text[0] == "<" or text[0].isspace() else False
+        if isinstance(self._tags, ThinkTags):
+            self._tags.read(text, out)
+            if self._tags.absent:
+                self._tags = False
+        else:
+            out.append(Text(text))
+        if self._speller:
+            self._speller.add_text(text)
+            self._spell(self._speller, out)
+
+    def _spell(self, speller: Speller, out: list[Chunk]) -> None:
+        if not isinstance(self._tags, ThinkTags) or self._tags.absent:
+            speller.spell(out)
+        elif not self._tags.undecided:
+            speller.spell(out, self._tags.shown)
 
     # Events.
 
@@ -172,7 +255,7 @@ class Decoder:
     def _irregular(self, data: bytes, name: bytes, out: list[Chunk]) -> None:
         if data.strip() == b"[DONE]":
             self._marker(out)
-        elif data.strip():
+        elif data.strip() and not is_keep_alive(data.decode(errors="replace")):
             kind = name.decode(errors="replace")
             try:
                 value = self._loads(data)
@@ -191,7 +274,7 @@ class Decoder:
 
     def _value(self, value: Any, out: list[Chunk], kind: str = "") -> None:
         try:
-            event = msgspec.convert(value, self._shape)
+            event = convert_loosely(value, self._shape)
         except msgspec.ValidationError as error:
             if self._must_parse(value.get("type", kind) if isinstance(value, dict) else kind):
                 raise ProtocolError(f"an event cannot be read ({error}): {quote(repr(value))}") from None
@@ -201,8 +284,8 @@ class Decoder:
     def _stray(self, line: bytes, out: list[Chunk]) -> None:
         if self._body or _JSON_START.match(line):
             self._body += line + b"\n"
-            if len(self._body) > self._max_event_bytes:
-                raise event_too_large(self._max_event_bytes)
+            if len(self._body) > self._options.max_event_bytes:
+                raise event_too_large(self._options.max_event_bytes)
         elif line.startswith(b"error:"):  # older llama.cpp
             raise provider_error(line.removeprefix(b"error:").decode(errors="replace").strip())
 
@@ -273,6 +356,10 @@ class Decoder:
         self.complete = False
 
     def _last(self, end: Done | Error, out: list[Chunk]) -> None:
+        if isinstance(self._tags, ThinkTags):
+            self._tags.flush(out)
+            if self._speller:
+                self._spell(self._speller, out)
         if self._usage:
             out.append(self._count(self._usage))
         out.append(end)
@@ -284,25 +371,3 @@ class Decoder:
         except RecursionError:
             self.ended, self.complete = True, False
             return [Error.of(ProtocolError("an event is nested too deeply"))]
-
-
-def tokens(usage: Any, *path: str) -> int:
-    """The count at `path` in a usage object, or 0."""
-    for key in path:
-        usage = usage.get(key) if isinstance(usage, dict) else None
-    return int(usage) if isinstance(usage, int | float) and 0 < usage < 2**53 else 0
-
-
-def finished(
-    raw: str | None,
-    reasons: Mapping[str, str],
-    *,
-    calls: bool = False,
-    refusal: str | None = None,
-    native: Native | None = None,
-) -> Done:
-    """The `Done` for a provider's own finish reason. `calls`: the caller has tools to run."""
-    reason = reasons.get(raw, "other") if raw else "stop"
-    if reason == "stop":
-        reason = "refusal" if refusal else "tool_calls" if calls else reason
-    return Done(reason, raw_finish_reason=raw, refusal=refusal or None, native=native)

@@ -11,7 +11,7 @@ import anyio.to_thread
 
 from ..errors import ProviderError, SourceError
 from .closing import close_source
-from .failures import provider_error
+from .failures import lower_case, provider_error
 
 _ERROR_BODY_BYTES = 2**16
 _READ_BYTES = 2**16
@@ -74,8 +74,7 @@ def _refused(source: Any) -> bool:
 
 
 def _refusal(response: Any, body: bytearray) -> ProviderError:
-    headers = {name.lower(): value for name, value in response.headers.items()}
-    return provider_error(bytes(body), _status(response), headers)
+    return provider_error(bytes(body), _status(response), lower_case(response.headers))
 
 
 async def _each(pieces: Iterable[Any]) -> AsyncGenerator[Any, None]:

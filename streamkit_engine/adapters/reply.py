@@ -66,6 +66,7 @@ class Decoded(ClosesLikeGenerator):
                     yield chunk
 
     async def aclose(self) -> None:
+        """Close the source. It is needed only if you stop reading before `Done`."""
         if self._reader is not None:
             await self._reader.aclose()
         if not self._taken:

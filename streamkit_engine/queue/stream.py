@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
-from ..chunks import Approval, Chunk, Error, Usage
+from ..chunks import Approval, Chunk, Error, Logprob, Usage
 from ..errors import Aborted
 from ..messages import Message, ToolCall
 from ..resume.ledger import AttemptRecord, history
@@ -50,6 +50,8 @@ class Result(msgspec.Struct, frozen=True):
     """The validated object, for an agent with an `output_type`."""
     history: list[AttemptRecord] = []
     """Each attempt: its endpoint, model, times, tokens and outcome."""
+    logprobs: list[Logprob] | None = None
+    """The tokens of `text`, each with `token`, `logprob` and `top_logprobs`, if the provider sent them."""
 
 
 class Timings(msgspec.Struct, gc=False):
@@ -187,6 +189,7 @@ class Stream(ABC):
             message,
             self.source.output(done),
             self.history,
+            self.state.logprobs,
         )
 
     def __aiter__(self) -> "_Reader":

@@ -1,13 +1,17 @@
 """The join between the text that stands and the attempt that follows it.
 
 The rule: a consumer who applies our chunks in order holds exactly one coherent answer.
+
+An attempt's logprobs are held back while its text is, and then replace the old ones from where they start. So
+an attempt that fails before it has caught up leaves the old text and the old logprobs as they were.
 """
 
 from enum import Enum, auto
 
 from msgspec.structs import replace
 
-from ..chunks import Chunk, Done, Reasoning, Rewind, Text, ToolCallDelta
+from ..chunks import Chunk, Done, Logprobs, Reasoning, Rewind, Text, ToolCallDelta
+from .checkpoints import drop_checkpoint, stored_checkpoint
 from .source import Sink
 
 _LONGEST_OVERLAP = 2000
@@ -35,6 +39,8 @@ class JoinKind(Enum):
     """As `PREFILL`, but it may begin with an echo."""
     PROMPT = auto()
     """The model was told to carry on, and may repeat any tail of the text."""
+    CHECKPOINT = auto()
+    """It follows the stream's checkpoint. Its decoder was told what came before, so its `Native` is whole."""
 
     @property
     def continues(self) -> bool:
@@ -60,12 +66,17 @@ class Join:
         self._matched = (
             0 if self._whole else len(self._old if kind is JoinKind.APPEND else self._old.rstrip())
         )
+        self._checkpoint = stored_checkpoint(sink) if kind is JoinKind.CHECKPOINT else None
+        if self._checkpoint:
+            self._matched = self._checkpoint.text
         self._base = Rewind("")
         # New text is held while it may be a repeat of the old text from one of these offsets.
         self._repeats: list[int] = []
         self._held: list[str] = []
         self._held_length = 0
         self._overlap = 0
+        self._text_length = 0  # of the attempt's text
+        self._logprobs: list[tuple[Logprobs, int]] = []  # each with that length at the time
 
     def push(self, chunks: list[Chunk]) -> None:
         if not self._begun:
@@ -74,15 +85,32 @@ class Join:
         for chunk in chunks:
             if type(chunk) is Text or type(chunk) is Reasoning or type(chunk) is ToolCallDelta:
                 self.characters += len(chunk.delta)
+            if type(chunk) is Text:
+                self._text_length += len(chunk.delta)
             if type(chunk) is Rewind:
-                self._old, self._matched, self._repeats = "", 0, []
+                self._old, self._matched, self._repeats, self._logprobs = "", 0, [], []
                 passed.append(chunk.after(self._base))
             elif type(chunk) is Text and (self._repeats or self._matched < len(self._old)):
                 self._flush(passed)
                 (self._hold if self._repeats else self._swallow)(chunk.delta)
+                self._pass_logprobs()
+            elif type(chunk) is Logprobs and self._behind:
+                self._logprobs.append((chunk, self._text_length))
             else:
                 passed.append(chunk)
         self._flush(passed)
+
+    @property
+    def _behind(self) -> bool:
+        """The attempt's text does not yet end where the consumer's does."""
+        return bool(self._repeats) or self._matched < len(self._old)
+
+    def _pass_logprobs(self) -> None:
+        if self._logprobs and not self._behind:
+            held, self._logprobs = self._logprobs, []
+            self._sink.push(
+                [replace(chunk, before_end=chunk.before_end + self._text_length - at) for chunk, at in held]
+            )
 
     def close(self, done: Done) -> Done:
         """The attempt has ended well: settle what is still open."""
@@ -91,7 +119,8 @@ class Join:
             self._release()
         if self._matched < len(self._old):
             self._rewind_to(self._old[: self._matched])
-        if self._whole:
+        self._pass_logprobs()
+        if self._whole or self._checkpoint:
             return done
         # The provider's own record of the turn lacks its first part.
         return replace(done, native=None, stitched=done.stitched or self._kind is JoinKind.PROMPT)
@@ -106,10 +135,15 @@ class Join:
         state = self._sink.state
         standing = state.mark()
         kept = Rewind(self._old)
+        if self._checkpoint:
+            kept = Rewind(self._old, state.reasoning[: self._checkpoint.reasoning])
+        else:
+            drop_checkpoint(self._sink)  # it is of a reply that this one now takes the place of
+            if not self._whole:
+                # An attachment may belong to a tool call, and those never carry over.
+                attachments = 0 if standing.tool_calls else standing.attachments
+                kept = Rewind(self._old, state.finished_reasoning, (), attachments)
         if not self._whole:
-            # An attachment may belong to a tool call, and those never carry over.
-            attachments = 0 if standing.tool_calls else standing.attachments
-            kept = Rewind(self._old, state.finished_reasoning, (), attachments)
             self._base = replace(kept, text=self._old[: self._matched])
         if kept != standing:
             self._sink.push([kept])

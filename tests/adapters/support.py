@@ -1,5 +1,8 @@
 import json
 import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import msgspec
 
@@ -75,3 +78,29 @@ FORMATS = {
     adapters.AISDKDecoder: (lambda text: {"type": "text-delta", "delta": text}, [{"type": "finish"}]),
     adapters.SSEDecoder: (lambda text: {"text": text}, [{"type": "done"}]),
 }
+
+
+@contextmanager
+def replaying(answer):
+    """A server on loopback that streams `answer(request)`. Gives its URL, and the requests' bodies."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            requests.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+            self.send_response(200)
+            self.send_header("content-type", "text/event-stream")
+            self.end_headers()
+            self.wfile.write(answer(requests[-1]))
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", requests
+        finally:
+            server.shutdown()
+            thread.join()

@@ -130,7 +130,7 @@ def test_unknown_events_are_skipped_but_broken_ones_are_errors(decoder):
     assert (state.text, state.error) == ("ab", None)
     assert run(decoder(), json.dumps(first)[:-3], *rest).error.kind == "ProtocolError"
     if decoder is not SSEDecoder:
-        assert run(decoder(), FORMATS[decoder][0](5), *rest).error.kind == "ProtocolError"
+        assert run(decoder(), FORMATS[decoder][0]({"a": 5}), *rest).error.kind == "ProtocolError"
 
 
 @every_format
@@ -182,7 +182,7 @@ FRAGMENTS = {
     "ids rotate": ([fragment('{"a"', "f", id="x", index=0), fragment(":1}", id="y", index=0)], [A]),
     "no arguments": ([fragment(None, "f", index=0), fragment("null", "g", index=1)], [("f", {}), ("g", {})]),
     "an object": ([fragment({"a": 1}, "f")], [A]),
-    "not repaired": ([fragment("{}", "f", index=0), fragment("{}", index=0)], [("f", None)]),
+    "not repaired": ([fragment('{"a":1', "f", index=0), fragment(",}", index=0)], [("f", None)]),
     "split pair": ([fragment('{"a":"\ud83d', "f"), fragment('\ude00"}')], [("f", {"a": "😀"})]),
 }
 
@@ -306,10 +306,8 @@ def test_an_ai_sdk_call_that_never_ends_keeps_its_raw_arguments():
 @pytest.mark.parametrize("fields", [{"error": "boom"}, {"finish_reason": "error"}, {"finishReason": "error"}])
 def test_a_done_event_that_reports_an_error_is_no_success(fields):
     error = run(SSEDecoder(), {"text": "a"}, {"type": "done", **fields}).error
-    assert (error.kind, error.message) == (
-        "ProviderError",
-        fields.get("error", "the reply finished with an error"),
-    )
+    assert error.kind == "ProviderError"
+    assert fields.get("error", "'error'") in error.message
 
 
 def test_hanging_up_after_only_skipped_events_is_no_empty_success():
@@ -334,7 +332,7 @@ def test_a_finish_reason_on_every_event_is_no_sign_of_the_end():
     decoder = OpenAIDecoder()
     chunks = decoder.feed(sse(chat("stop", content="a"), chat("stop", content="b")))
     assert not decoder.complete
-    state = fold(chunks + decode(decoder, [sse(chat("stop", content="c"))]))
+    state = fold(chunks + decode(decoder, [sse(chat("stop", content="c"), "[DONE]")]))
     assert (state.text, state.done.finish_reason) == ("abc", "stop")
 
 

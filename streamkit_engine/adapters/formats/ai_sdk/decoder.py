@@ -20,19 +20,10 @@ from ....chunks import (
 from ....errors import ProviderError, Truncated
 from ....runtime.json import dumps
 from ...calls import error_text, new_call_id
-from ...decoder import Decoder, finished, tokens
+from ...decoder import Decoder
 from ...failures import provider_error
-from ...values import KEEP_ALIVES, Wire, pack, unpack
+from ...values import KEEP_ALIVES, Wire, pack, tokens, unpack
 
-REASONS = {
-    **{
-        same: same
-        for same in ("stop", "length", "tool_calls", "refusal", "content_filter", "pause", "max_steps")
-    },
-    "tool-calls": "tool_calls",
-    "content-filter": "content_filter",
-    "unknown": "stop",
-}
 # A v4 line's code: the part that it stands for, and the field that a bare value fills.
 _V4_LINES = {
     b"0:": ("text-delta", "delta"),
@@ -83,24 +74,45 @@ class _Part(Wire, rename="camel"):
     title: str | None = None
     filename: str | None = None
     finish_reason: str | None = None
+    raw_finish_reason: Any = None
     usage: dict[str, Any] | None = None
     total_usage: dict[str, Any] | None = None
 
 
 class AISDKDecoder(Decoder):
-    __slots__ = ("_approvals", "_arriving", "_error", "_names", "_reasoning", "_step", "_text", "_unanswered")
+    """Decodes the Vercel AI SDK's UI messages, v4 data lines and `fullStream` parts.
+
+    It takes the options of `Decoder`.
+    """
+
+    __slots__ = (
+        "_aliases",
+        "_approvals",
+        "_arriving",
+        "_error",
+        "_given",
+        "_names",
+        "_reason",
+        "_reasoning",
+        "_step",
+        "_text",
+        "_unanswered",
+    )
     _shape = _Part
     _parse = msgspec.json.Decoder(_Part).decode
     _known = frozenset(
         (*_TEXT, *_REASONING, *_STARTS, *_DELTAS, *_CALLS, *_RESULTS, *_FAILURES, "error", "finish")
     )
 
-    def __init__(self, **limits: int) -> None:
-        super().__init__(**limits)
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
         self._text, self._reasoning = bytearray(), bytearray()
         self._names: dict[str, str] = {}
         self._arriving: dict[str, bytearray] = {}  # the arguments of calls that have not ended
         self._unanswered: set[str] = set()
+        self._given: dict[str, tuple[str | None, Any]] = {}  # the name and arguments of those that have
+        self._aliases: dict[str, str] = {}  # for an id that a second call has come with, that call's own
+        self._reason: str | None = None  # of the last step
         self._approvals = 0
         self._step = (0, 0, 0, 0, 0)  # how much of each kind there was when the step began
         self._error: ProviderError | None = None
@@ -123,7 +135,8 @@ class AISDKDecoder(Decoder):
         kind = part.type
         if kind in _TEXT or kind in _REASONING:
             if delta := part.delta or part.text or part.text_delta:
-                self.events += 1
+                if not delta.isspace():
+                    self.events += 1
                 if kind in _TEXT:
                     self._text += pack(delta)
                     out.append(Text(delta))
@@ -131,8 +144,11 @@ class AISDKDecoder(Decoder):
                     self._reasoning += pack(delta)
                     out.append(Reasoning(delta))
         elif kind and kind not in KEEP_ALIVES:
-            self.events += 1
-            (self._read_tool if kind.startswith("tool-") else self._read_other)(part, out)
+            if kind in _DELTAS:
+                self._read_arguments(part, out)
+            else:
+                self.events += 1
+                (self._read_tool if kind.startswith("tool-") else self._read_other)(part, out)
         elif part.error:
             raise provider_error({"error": part.error})
 
@@ -148,13 +164,9 @@ class AISDKDecoder(Decoder):
             )
         elif kind == "reset-step":
             self._reset(out)
-        elif kind in ("finish-step", "step-finish") and part.usage:
-            before = self._usage or {}
-            self._usage = {
-                key: tokens(before, key) + tokens(part.usage, key)
-                for key in {**before, **part.usage}
-                if key.endswith("Tokens")
-            }
+        elif kind in ("finish-step", "step-finish"):
+            self._reason = self._endings.beside(part.finish_reason, part.raw_finish_reason)
+            self._usage = _summed(self._usage or {}, part.usage) if part.usage else self._usage
         elif kind in _SOURCES:
             source = part.source or part
             self._cite({"url": source.url, "title": source.title, "filename": source.filename})
@@ -164,12 +176,14 @@ class AISDKDecoder(Decoder):
             raise self._error or Truncated("the server aborted the reply")
         elif kind == "finish":
             self._usage = part.total_usage or part.usage or self._usage
-            if self._error or part.finish_reason == "error":
-                raise self._error or ProviderError("the reply finished with an error")
+            if self._error:
+                raise self._error
+            reason = self._endings.beside(part.finish_reason, part.raw_finish_reason) or self._reason
+            done = self._endings.done(reason, calls=bool(self._unanswered))
             out += (
                 ToolCallReady(id, self._names[id], None, unpack(raw)) for id, raw in self._arriving.items()
             )
-            self._end(finished(part.finish_reason, REASONS, calls=bool(self._unanswered)), out)
+            self._end(done, out)
 
     def _reset(self, out: list[Chunk]) -> None:
         text, reasoning, calls, self._approvals, sources = self._step
@@ -178,14 +192,32 @@ class AISDKDecoder(Decoder):
             id, _ = self._names.popitem()
             self._unanswered.discard(id)
             self._arriving.pop(id, None)
+            self._given.pop(id, None)
         while len(self._sources) > sources:
             self._sources.popitem()
-        self._error = None
+        self._aliases = {id: own for id, own in self._aliases.items() if own in self._names}
+        self._error = self._reason = None
         out.append(Rewind(unpack(self._text), unpack(self._reasoning), tuple(self._names), self._approvals))
+
+    def _read_arguments(self, part: _Part, out: list[Chunk]) -> None:
+        id, delta = part.tool_call_id or part.id, part.input_text_delta or part.args_text_delta or part.delta
+        if delta and not delta.isspace():
+            self.events += 1
+        if delta and id in self._arriving:
+            self._arriving[id] += pack(delta)
+            out.append(ToolCallDelta(id, delta))
 
     def _read_tool(self, part: _Part, out: list[Chunk]) -> None:
         kind = part.type
-        id = (part.tool_call or part).tool_call_id or part.id or new_call_id()
+        wire_id = (part.tool_call or part).tool_call_id or part.id or new_call_id()
+        id = self._aliases.get(wire_id, wire_id)
+        args = part.args if part.input is None else part.input
+        if kind in _CALLS and kind != "tool-input-error":
+            if id in self._given:
+                if self._given[id] == (part.tool_name, args):
+                    return  # the same call, sent twice
+                id = self._aliases[wire_id] = new_call_id()
+            self._given[id] = part.tool_name, args
         if (kind in _STARTS or kind in _CALLS) and id not in self._names:
             self._names[id], self._arriving[id] = part.tool_name or "", bytearray()
             out.append(ToolCallStart(id, self._names[id], server=bool(part.provider_executed)))
@@ -193,13 +225,7 @@ class AISDKDecoder(Decoder):
                 self._unanswered.add(id)
         if kind in _CALLS or kind in _RESULTS or kind in _FAILURES:
             self._arriving.pop(id, None)
-        if kind in _DELTAS:
-            if delta := part.input_text_delta or part.args_text_delta or part.delta:
-                if id in self._arriving:
-                    self._arriving[id] += pack(delta)
-                out.append(ToolCallDelta(id, delta))
-        elif kind in _CALLS:
-            args = part.args if part.input is None else part.input
+        if kind in _CALLS:
             if kind == "tool-input-error" or part.invalid:
                 out.append(
                     ToolCallReady(id, self._names[id], None, args if isinstance(args, str) else dumps(args))
@@ -223,11 +249,30 @@ class AISDKDecoder(Decoder):
         if self._error:
             raise self._error
 
+    def _written(self) -> tuple[int, int]:
+        """Of the present step, since each is a request of its own."""
+        text, reasoning = self._step[:2]
+        return len(self._text) - text + sum(map(len, self._arriving.values())), len(
+            self._reasoning
+        ) - reasoning
+
     def _count(self, usage: dict[str, Any]) -> Usage:
         return Usage(
             tokens(usage, "inputTokens") or tokens(usage, "promptTokens"),
             tokens(usage, "outputTokens") or tokens(usage, "completionTokens"),
             tokens(usage, "inputTokenDetails", "cacheReadTokens") or tokens(usage, "cachedInputTokens"),
             tokens(usage, "outputTokenDetails", "reasoningTokens") or tokens(usage, "reasoningTokens"),
+            cache_write_tokens=tokens(usage, "inputTokenDetails", "cacheWriteTokens"),
             raw=usage,
         )
+
+
+def _summed(total: dict[str, Any], step: dict[str, Any]) -> dict[str, Any]:
+    """Two usage objects as one, with only their counts."""
+    summed: dict[str, Any] = {}
+    for key, value in (total | step).items():
+        if key.endswith("Tokens"):
+            summed[key] = tokens(total, key) + tokens(step, key)
+        elif key.endswith("TokenDetails") and isinstance(value, dict):
+            summed[key] = _summed(total.get(key) or {}, step.get(key) or {})
+    return summed

@@ -7,18 +7,12 @@ import msgspec
 from ....chunks import Chunk, Native, Reasoning, Text, ToolCallReady, ToolCallStart, ToolResult, Usage
 from ....errors import ProtocolError
 from ....runtime.json import dumps
-from ...calls import OpenCall, error_text
-from ...decoder import Decoder, finished, tokens
+from ...calls import Calls, OpenCall, error_text
+from ...decoder import Decoder
+from ...endings import SUCCESSES
 from ...failures import provider_error
-from ...values import KEEP_ALIVES, Wire, pack, unpack
+from ...values import KEEP_ALIVES, Wire, as_text, pack, tokens, unpack
 
-_REASONS = {
-    **dict.fromkeys(("end_turn", "stop_sequence"), "stop"),
-    **dict.fromkeys(("max_tokens", "model_context_window_exceeded"), "length"),
-    **dict.fromkeys(("pause_turn", "compaction"), "pause"),
-    "tool_use": "tool_calls",
-    "refusal": "refusal",
-}
 _HELPER_EVENTS = ("text", "input_json", "citation", "thinking", "signature", "compaction")
 
 
@@ -28,6 +22,7 @@ class _Delta(Wire):
     thinking: str | None = None
     partial_json: str | None = None
     signature: str | None = None
+    estimated_tokens: int | None = None
     citation: dict[str, Any] | None = None
     content: Any = None
     encrypted_content: str | None = None
@@ -53,13 +48,14 @@ class _Event(_Message):
 
 
 class _Block:
-    __slots__ = ("call", "fields", "open", "text")
+    __slots__ = ("call", "fields", "open", "repeated", "text")
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self.fields = fields
         self.text = bytearray()
         self.call: OpenCall | None = None
         self.open = True
+        self.repeated = False  # it is a call that came a second time
 
 
 def server_result(block: dict[str, Any]) -> ToolResult:
@@ -71,9 +67,12 @@ def server_result(block: dict[str, Any]) -> ToolResult:
 
 
 class AnthropicDecoder(Decoder):
-    """Its `Native` holds the turn's content blocks."""
+    """Decodes Anthropic Messages. It takes the options of `Decoder`.
 
-    __slots__ = ("_blocks", "_message_id", "_reason", "_refusal", "_undecided")
+    Its `Native` holds the turn's content blocks.
+    """
+
+    __slots__ = ("_at", "_blocks", "_calls", "_message_id", "_reason", "_refusal", "_undecided")
     _shape = _Event
     _parse = msgspec.json.Decoder(_Event).decode
     _known = (
@@ -85,13 +84,15 @@ class AnthropicDecoder(Decoder):
         "error",
     )
 
-    def __init__(self, **limits: int) -> None:
-        super().__init__(**limits)
-        self._blocks: dict[int, _Block] = {}
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._blocks: list[_Block] = []
+        self._at: dict[int, _Block] = {}  # the latest at each index
+        self._calls = Calls()
         self._message_id: str | None = None
         self._reason: str | None = None
         self._refusal: str | None = None
-        # A call without streamed arguments: only what follows tells whether the token limit cut it.
+        # A call whose arguments are empty or broken: only what follows tells whether the token limit cut it.
         self._undecided: _Block | None = None
 
     def _unwrap(self, event: object) -> object:
@@ -109,7 +110,7 @@ class AnthropicDecoder(Decoder):
         if kind == "content_block_start":
             self._start(event.index, event.content_block, out)
         elif kind == "content_block_stop":
-            if block := self._blocks.get(event.index):
+            if block := self._at.get(event.index):
                 self._stop(block, out)
         elif kind == "message_start" and isinstance(event.message, _Message):
             self._begin(event.message, out)
@@ -120,7 +121,8 @@ class AnthropicDecoder(Decoder):
         elif kind == "message_stop":
             return self._stop_message(out)
         if self._reason:
-            self.complete = not any(block.open for block in self._blocks.values())
+            failed = self._endings.meaning(self._reason) not in SUCCESSES
+            self.complete = failed or not any(block.open for block in self._blocks)
         return None
 
     def _begin(self, message: _Message, out: list[Chunk]) -> None:
@@ -129,54 +131,81 @@ class AnthropicDecoder(Decoder):
         self._message_id = message.id
         self._note(message, message.usage)
         for index, fields in enumerate(message.content or ()):
-            if index not in self._blocks:
+            if index not in self._at:
                 self._stop(self._start(index, fields, out), out)
 
     def _note(self, news: _Message | _Delta, usage: dict[str, Any] | None) -> None:
-        self._reason = news.stop_reason or self._reason
-        if self._reason == "refusal" and (explanation := (news.stop_details or {}).get("explanation")):
+        self._reason = self._endings.graver(self._reason, news.stop_reason)
+        explanation = (news.stop_details or {}).get("explanation")
+        if explanation and self._endings.meaning(self._reason) == "refusal":
             self._refusal = str(explanation)
         if usage:
             self._usage = (self._usage or {}) | {key: n for key, n in usage.items() if n is not None}
 
     def _start(self, index: int, fields: dict[str, Any] | None, out: list[Chunk]) -> _Block:
-        if fields is None or index in self._blocks:
+        if fields is None or not self._is_free(index, fields["type"]):
             raise ProtocolError(f"block {index} began twice, or without content")
         self._decide(out)
-        block = self._blocks[index] = _Block(fields)
+        block = self._at[index] = _Block(fields)
+        self._blocks.append(block)
         kind = fields["type"]
         if kind in ("text", "thinking"):
-            if text := fields.get(kind):
-                block.text += pack(text)
-                out.append(Text(text) if kind == "text" else Reasoning(text))
+            text = "" if fields.get(kind) is None else as_text(fields[kind])
+            block.text += pack(text)
+            if text and kind == "text":
+                self._say(text, out)
+            elif text:
+                out.append(Reasoning(text))
             for citation in fields.get("citations") or ():
                 self._cite(citation)
         elif kind.endswith("tool_use"):
             block.call = OpenCall(str(fields.get("id") or ""), str(fields["name"]))
+            if kind == "tool_use":
+                self._calls.begin(block.call, out)
+            else:
+                out.append(ToolCallStart(block.call.id, block.call.name, server=True))
             fields["id"] = block.call.id
-            out.append(ToolCallStart(block.call.id, block.call.name, server=kind != "tool_use"))
         elif "tool_use_id" in fields:
             out.append(server_result(fields))
         return block
+
+    def _is_free(self, index: int, kind: str) -> bool:
+        """Some gateways give every block one index. But text that begins again may be a reply that does."""
+        earlier = self._at.get(index)
+        if earlier is None:
+            return True
+        follows = earlier is self._blocks[-1] and not earlier.open
+        return follows and (kind == "tool_use" or all(block.fields["type"] != kind for block in self._blocks))
 
     def _extend(self, event: _Event, out: list[Chunk]) -> None:
         delta = event.delta
         if delta is None:
             raise ProtocolError("a content_block_delta event has no delta")
-        block = self._blocks.get(event.index)
+        block = self._at.get(event.index)
         if block is None:
             if delta.partial_json:
                 raise ProtocolError(f"arguments came for block {event.index}, which never began")
             block = self._start(event.index, {"type": "thinking" if delta.thinking else "text"}, out)
         if text := delta.text:
-            block.text += pack(text)
-            out.append(Text(text))
+            block.text += text.encode("utf-8", "surrogatepass")
+            if self._tags:
+                self._say(text, out)
+            else:
+                out.append(Text(text))
         elif text := delta.thinking:
-            block.text += pack(text)
+            block.text += text.encode("utf-8", "surrogatepass")
             out.append(Reasoning(text))
-        elif delta.partial_json and block.call:
-            block.call.add(delta.partial_json, out)
-        elif delta.signature:
+        elif (text := delta.partial_json) and block.call:
+            block.call.add(text, out)
+        else:
+            self.events += self._read_rare(delta, block)
+            return
+        if not text.isspace():
+            self.events += 1
+
+    def _read_rare(self, delta: _Delta, block: _Block) -> bool:
+        """Says whether the delta was progress."""
+        if delta.signature:
             block.fields["signature"] = delta.signature
         elif delta.citation:
             block.fields["citations"] = citations = block.fields.get("citations") or []
@@ -186,47 +215,60 @@ class AnthropicDecoder(Decoder):
             block.fields["content"] = delta.content
             if delta.encrypted_content:
                 block.fields["encrypted_content"] = delta.encrypted_content
-        elif delta.type == "text_delta":
-            if delta.text is None:
-                raise ProtocolError("a text_delta has no text")
-            return
-        self.events += 1
+        elif delta.type == "text_delta" and delta.text is None:
+            raise ProtocolError("a text_delta has no text")
+        elif delta.type in ("", "text_delta", "thinking_delta", "input_json_delta"):
+            return bool(delta.estimated_tokens)  # all that is shown of thinking that is withheld
+        return True
 
     @property
     def _stopped_short(self) -> bool:
-        return self._reason not in ("tool_use", "end_turn", "pause_turn", None)
+        meaning = self._endings.meaning(self._reason)
+        return meaning not in ("tool_calls", "stop", "pause") or self._reason == "stop_sequence"
 
     def _stop(self, block: _Block, out: list[Chunk]) -> None:
         if block.open and block.call:
             self._decide(out)
-            self._undecided = block
-            if block.call.arguments or (block.fields.get("input") and not self._stopped_short):
-                self._decide(out)
+            ready = self._arguments(block, block.call, cut=bool(block.call.arguments) or self._stopped_short)
+            if ready.args is not None and (block.call.arguments or block.fields.get("input")):
+                self._give(block, block.call, ready, out)
+            else:
+                self._undecided = block
         block.open = False
 
     def _decide(self, out: list[Chunk], *, cut: bool = False) -> None:
         block, self._undecided = self._undecided, None
-        if block is None or (call := block.call) is None:
-            return
-        if not call.arguments and (given := block.fields.get("input")):
-            # In a reply that is not streamed, a cut call holds the fields that were written so far.
-            out.append(ToolCallReady(call.id, call.name, *((None, dumps(given)) if cut else (given, None))))
-        else:
-            out.append(ready := call.ready(cut=cut))
+        if block and block.call:
+            self._give(block, block.call, self._arguments(block, block.call, cut=cut), out)
+
+    def _arguments(self, block: _Block, call: OpenCall, *, cut: bool) -> ToolCallReady:
+        given = block.fields.get("input")
+        if call.arguments or not given:
+            return call.ready(cut=cut)
+        # In a reply that is not streamed, a cut call holds the fields that were written so far.
+        return ToolCallReady(call.id, call.name, *((None, dumps(given)) if cut else (given, None)))
+
+    def _give(self, block: _Block, call: OpenCall, ready: ToolCallReady, out: list[Chunk]) -> None:
+        if call.arguments or not block.fields.get("input"):
             block.fields["input"] = ready.args or {}
+        if block.fields["type"] == "tool_use":
+            block.repeated = not self._calls.end(call, ready, out)
+        else:
+            out.append(ready)
 
     def _stop_message(self, out: list[Chunk]) -> None:
-        for block in self._blocks.values():
+        self._endings.judge(self._reason)
+        for block in self._blocks:
             if block.open and not self._reason:  # a gateway closed a stream that was cut
                 raise self._truncated()
             self._stop(block, out)
         self._decide(out, cut=self._stopped_short)
         content = []
-        for block in self._blocks.values():
+        for block in self._blocks:
             kind = block.fields["type"]
             if kind in ("text", "thinking"):
                 block.fields[kind] = unpack(block.text)
-            if kind != "text" or block.text:  # the API refuses an empty text block
+            if (kind != "text" or block.text) and not block.repeated:  # the API refuses an empty text block
                 content.append(block.fields)
         special = any(
             fields["type"] not in ("text", "tool_use") or (fields.get("caller") or {}).get("tool_id")
@@ -234,14 +276,22 @@ class AnthropicDecoder(Decoder):
         )
         calls = any(fields["type"] == "tool_use" for fields in content)
         native = Native("anthropic", content) if special else None
-        self._end(finished(self._reason, _REASONS, calls=calls, refusal=self._refusal, native=native), out)
+        self._end(self._endings.done(self._reason, calls=calls, refusal=self._refusal, native=native), out)
 
     def _close(self, cut: bool, out: list[Chunk]) -> None:
         if self.complete:
             self._stop_message(out)
 
+    def _written(self) -> tuple[int, int]:
+        thinking = sum(len(block.text) for block in self._blocks if block.fields["type"] == "thinking")
+        everything = sum(block.call.size if block.call else len(block.text) for block in self._blocks)
+        return everything - thinking, thinking
+
     def _count(self, usage: dict[str, Any]) -> Usage:
-        cached = tokens(usage, "cache_read_input_tokens")
-        prompt = tokens(usage, "input_tokens") + cached + tokens(usage, "cache_creation_input_tokens")
+        cached, written = (
+            tokens(usage, "cache_read_input_tokens"),
+            tokens(usage, "cache_creation_input_tokens"),
+        )
+        prompt, output = tokens(usage, "input_tokens") + cached + written, tokens(usage, "output_tokens")
         thinking = tokens(usage, "output_tokens_details", "thinking_tokens")
-        return Usage(prompt, tokens(usage, "output_tokens"), cached, thinking, raw=usage)
+        return Usage(prompt, output, cached, thinking, cache_write_tokens=written, raw=usage)

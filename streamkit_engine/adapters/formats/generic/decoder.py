@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from ....chunks import Chunk, Done, Error, Reasoning, Rewind, Text, Usage
+from ....chunks import Chunk, Done, Error, Reasoning, Rewind, Text, ToolCallDelta, Usage
 from ....errors import ProtocolError, SourceError, StreamError, Truncated
 from ....runtime.json import loads
 from ...calls import OpenCall, UnendedCalls
@@ -16,8 +16,8 @@ from ...decoder import Decoder
 from ...failures import provider_error
 from ...framing import MAX_EVENT_BYTES, STRAY, Fields, Frame, SSEParser
 from ...reading import as_bytes, open_pieces
-from ...values import KEEP_ALIVES, Mender
-from .shapes import KINDS, read_typed, text_in
+from ...values import KEEP_ALIVES, Mender, is_keep_alive
+from .shapes import KINDS, read_typed, reason_in, text_in
 
 _TEXT_EVENTS = ("message", "text")
 _OUR_JSON = re.compile(r'\{\s*"(type|delta|text|content)"\s*:')
@@ -25,6 +25,8 @@ _CHUNKS = get_args(Chunk)
 
 
 class SSEEvent(msgspec.Struct, frozen=True, gc=False):
+    """One server-sent event, as `parse_sse` gives it and a `map` gets it."""
+
     event: str = "message"
     data: str = ""
     id: str | None = None
@@ -63,9 +65,11 @@ async def parse_sse(
 
 
 class SSEDecoder(Decoder):
-    """`map` turns each event into a chunk, several, a string of text, or None to skip it.
+    """Decodes any server-sent event stream. It takes the options of `Decoder`, and these.
 
-    With `done_on_close`, a server that hangs up between two events has finished.
+    Args:
+        map: Turns each `SSEEvent` into a chunk, several, a string of text, or None to skip it.
+        done_on_close: A server that hangs up between two events has finished.
     """
 
     __slots__ = (
@@ -77,14 +81,17 @@ class SSEDecoder(Decoder):
         "_heard",
         "_ids",
         "_map",
+        "_output",
+        "_reason",
         "_rejoining",
         "_spent",
         "_unended",
         "_unmarked",
+        "_wrapped_text",
     )
 
-    def __init__(self, map: EventMap | None = None, *, done_on_close: bool = False, **limits: int) -> None:
-        super().__init__(**limits)
+    def __init__(self, map: EventMap | None = None, *, done_on_close: bool = False, **options: Any) -> None:
+        super().__init__(**options)
         self._map = map
         self._done_on_close = done_on_close
         self._spent: Usage | None = None
@@ -100,14 +107,19 @@ class SSEDecoder(Decoder):
         self._calls: dict[str, OpenCall] = {}
         self._unended = UnendedCalls()
         self._bare_text = False  # the server has sent text that was not wrapped in JSON
+        self._wrapped_text = False  # it has sent text that was
+        self._reason: str | None = None  # given by an event before the last
+        self._output = [0, 0]  # the characters of the answer, and of the thinking
         self._sources.clear()
 
     @property
     def cursor(self) -> str | None:
+        """The id to send as `Last-Event-ID`, if going on from it would repeat nothing."""
         # A replay from an id would repeat whatever came after it without one.
         return None if self._unmarked else self._cursor
 
     def reattach(self) -> None:
+        """A new connection replays from `cursor`. If the server starts over instead, a `Rewind` says so."""
         super().reattach()
         self._rejoining = self._first is not None
 
@@ -126,6 +138,7 @@ class SSEDecoder(Decoder):
             if value.get("error"):
                 raise provider_error(value)
             if self._map is None and not self.events and (text := text_in(value)):
+                self._reason = reason_in(value)
                 self._emit([Text(text), Done()], out)
             return
         self._dispatch(SSEEvent("message", json.dumps(value)), None, out)
@@ -154,7 +167,8 @@ class SSEDecoder(Decoder):
                 self._ids.add(own_id)
         elif chunks:
             self._unmarked = True
-        self.events += bool(chunks) or (bool(event.data) and not _keeps_alive(event))
+        if not chunks:
+            self.events += bool(event.data.strip()) and not _keeps_alive(event)
         self._emit(chunks, out)
 
     def _starts_over(self, event: SSEEvent, id: str | None) -> bool:
@@ -204,13 +218,17 @@ class SSEDecoder(Decoder):
             kind = value.get("type")
             kind = kind if isinstance(kind, str) and kind in KINDS and name != "error" else name
             if kind in KINDS:
+                self._wrapped_text |= kind == "text"
                 return read_typed(kind, value, self._calls)
             if value.get("error"):
                 return [Error.of(provider_error(value))]
-            text = None if _keeps_alive(event) else text_in(value)
+            text = None if name in KEEP_ALIVES or value.get("type") in KEEP_ALIVES else text_in(value)
+            self._wrapped_text |= bool(text)
+            if self._reason or len(value) > 1 or not text:
+                self._note_reason(reason_in(value), after_text=bool(text))
         elif name in ("error", "done"):
             return [Done() if name == "done" else Error.of(provider_error(event.data))]
-        elif name in _TEXT_EVENTS:
+        elif name in _TEXT_EVENTS and not self._is_dressed_keep_alive(event.data, value):
             # A token such as `42` or `true` is text, though it happens to be JSON too.
             text = value if isinstance(value, str) else event.data
             self._bare_text |= bool(text) and not isinstance(value, str)
@@ -218,25 +236,49 @@ class SSEDecoder(Decoder):
             text = None
         return [Text(text)] if text else []
 
+    def _is_dressed_keep_alive(self, data: str, value: Any) -> bool:
+        """Where text comes wrapped in JSON, a bare `ping` is not text."""
+        return self._wrapped_text and not (self._bare_text or isinstance(value, str)) and is_keep_alive(data)
+
+    def _note_reason(self, word: str | None, *, after_text: bool) -> None:
+        if after_text and not self._endings.failed(self._reason):
+            self._reason = None
+        self._reason = self._endings.graver(self._reason, word)
+
     def _emit(self, chunks: list[Chunk], out: list[Chunk]) -> None:
         for chunk in chunks:
             self._heard = True
-            if type(chunk) is Done:
-                return self._end(chunk, out)
-            if type(chunk) is Error:
-                return self._last(chunk, out)
-            if type(chunk) is Usage:
-                self._spent = chunk if self._spent is None else self._spent + chunk
-            elif not isinstance(chunk, (Text, Reasoning)):
-                self._unended.follow(chunk)
+            if type(chunk) is Text or type(chunk) is Reasoning or type(chunk) is ToolCallDelta:
+                if not chunk.delta:
+                    continue
+                self._output[type(chunk) is Reasoning] += len(chunk.delta)
+                self.events += not chunk.delta.isspace()
+            else:
+                self.events += 1
+            if type(chunk) is Text or type(chunk) is Reasoning:
                 out.append(chunk)
-            elif chunk.delta:
+            elif type(chunk) is Done:
+                return self._end(chunk, out)
+            elif type(chunk) is Error:
+                return self._last(chunk, out)
+            elif type(chunk) is Usage:
+                self._spent = chunk if self._spent is None else self._spent + chunk
+            else:
+                self._unended.follow(chunk)
                 out.append(chunk)
         return None
 
     def _end(self, done: Done, out: list[Chunk]) -> None:
-        out += self._unended.end()
+        endings = self._endings
+        word = endings.graver(self._reason, endings.beside(done.finish_reason, done.raw_finish_reason))
+        meaning = endings.judge(word, done.summary)
+        if word and not word == meaning == done.finish_reason:
+            done = msgspec.structs.replace(done, finish_reason=meaning, raw_finish_reason=word)
+        out += self._unended.end(cut=meaning not in ("stop", "tool_calls"))
         super()._end(done, out)
+
+    def _written(self) -> tuple[int, int]:
+        return self._output[0], self._output[1]
 
     def _last(self, end: Done | Error, out: list[Chunk]) -> None:
         if self._spent is not None:
@@ -244,7 +286,7 @@ class SSEDecoder(Decoder):
         super()._last(end, out)
 
     def _close(self, cut: bool, out: list[Chunk]) -> None:
-        if self._done_on_close and self.events and not (cut or self._rejoining):
+        if self._done_on_close and (self.events or self._heard) and not (cut or self._rejoining):
             if not self._heard:
                 raise ProtocolError(
                     "the stream ended with no event that gave a chunk; check its format, or map"
@@ -275,7 +317,7 @@ def _keeps_alive(event: SSEEvent) -> bool:
     try:
         value = loads(event.data)
     except (ValueError, RecursionError):
-        return event.data in KEEP_ALIVES
+        return is_keep_alive(event.data)
     return not value or (
         isinstance(value, dict) and (value.get("type") in KEEP_ALIVES or text_in(value) == "")
     )

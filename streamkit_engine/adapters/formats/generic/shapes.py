@@ -6,18 +6,28 @@ import msgspec
 
 from ....chunks import Chunk, Error, Reasoning, Text, ToolCallReady, ToolCallStart, ToolProgress, ToolResult
 from ...calls import OpenCall, error_text, new_call_id, parse_arguments
-from ...decoder import finished
 from ...failures import provider_error
-from ..ai_sdk.decoder import REASONS
+from ...values import as_text
 
 KINDS = frozenset(("tool-call", *(kind.__struct_config__.tag for kind in get_args(Chunk))))
-_REASON_FIELDS = ("finishReason", "finish_reason", "raw_finish_reason")
+_REASON_FIELDS = ("finishReason", "finish_reason", "stopReason", "stop_reason", "done_reason")
+_TEXT_FIELDS = ("delta", "text", "content")
 
 
 def text_in(fields: dict[str, Any]) -> str | None:
-    return next(
-        (text for text in map(fields.get, ("delta", "text", "content")) if isinstance(text, str)), None
-    )
+    number = None
+    for value in map(fields.get, _TEXT_FIELDS):
+        if isinstance(value, str):
+            return value
+        if number is None and isinstance(value, int | float):
+            number = as_text(value)
+    # In an event of some other type, such as a count of progress, a number is no token.
+    return number if fields.get("type") in (None, "text", "reasoning", "token", "delta") else None
+
+
+def reason_in(fields: dict[str, Any]) -> str | None:
+    """The finish reason that an event gives, if any."""
+    return next((str(word) for word in map(fields.get, _REASON_FIELDS) if word), None)
 
 
 def read_typed(kind: str, fields: dict[str, Any], calls: dict[str, OpenCall]) -> list[Chunk]:
@@ -30,17 +40,32 @@ def read_typed(kind: str, fields: dict[str, Any], calls: dict[str, OpenCall]) ->
         return _read_tool(kind, fields, calls)
     if kind == "error" and "kind" not in fields and "retryable" not in fields:
         return [Error.of(provider_error(fields))]
-    if kind == "done" and (fields.get("error") or "error" in map(fields.get, _REASON_FIELDS)):
-        why = fields.get("error") or fields.get("summary") or "the reply finished with an error"
-        return [Error.of(provider_error({"error": why}))]
-    if kind == "done" and "finishReason" in fields:
-        done = finished(fields["finishReason"], REASONS)
-        fields = {**fields, "finish_reason": done.finish_reason, "raw_finish_reason": done.raw_finish_reason}
+    if kind == "logprobs" and "tokens" not in fields:  # not ours
+        return []
+    if kind == "done" and fields.get("error"):
+        return [Error.of(provider_error({"error": fields["error"]}))]
+    if kind == "done":
+        fields = _as_done(fields)
     if kind == "citation":
         fields = {"sources": [{"url": each} if isinstance(each, str) else each for each in fields["sources"]]}
     if isinstance(fields.get("id"), int):
         fields = {**fields, "id": str(fields["id"])}
     return [msgspec.convert({**fields, "type": kind}, Chunk)]
+
+
+def _as_done(fields: dict[str, Any]) -> dict[str, Any]:
+    """With its reasons where a `Done` has them. They are judged later."""
+    word = reason_in(fields)
+    if word is None:
+        # These may mean anything, so they count only if they name an ending that is known to be worse.
+        beside = (fields.get(key) for key in ("raw_finish_reason", "reason", "status"))
+        return {**fields, "raw_finish_reason": next((each for each in beside if isinstance(each, str)), None)}
+    own_spelling = None if "finish_reason" in fields else word
+    return {
+        **fields,
+        "finish_reason": word,
+        "raw_finish_reason": fields.get("raw_finish_reason", own_spelling),
+    }
 
 
 def _read_tool(kind: str, fields: dict[str, Any], calls: dict[str, OpenCall]) -> list[Chunk]:

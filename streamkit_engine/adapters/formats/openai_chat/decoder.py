@@ -1,150 +1,69 @@
-"""OpenAI Chat Completions, and the many servers that imitate it. Only the first choice is read."""
+"""OpenAI Chat Completions, and the many servers that imitate it. Only the first choice is read.
 
-import re
+What ends a reply depends on how far its finish reason can be trusted:
+
+    it came after the content                         the reason itself
+    it came before any content, or with the first     the reason, and then a clean end of the body
+    content has followed an earlier one               the reason, and then `[DONE]` or a closing usage report
+    there is none                                     a closing usage report, and then `[DONE]`
+"""
+
 from typing import Any
 
 import msgspec
 
 from ....chunks import Chunk, Native, Reasoning, Text, ToolCallReady, ToolCallStart, ToolResult, Usage
-from ....errors import ProtocolError, ProviderError
-from ....runtime.json import dumps
-from ...calls import OpenCall, new_call_id, parse_arguments
-from ...decoder import Decoder, finished, tokens
+from ....errors import ProtocolError, Truncated
+from ...calls import new_call_id, parse_arguments
+from ...decoder import Decoder
 from ...failures import provider_error
-from ...values import Wire, pack, unpack
-
-_REASONS = {
-    **dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence"), "stop"),
-    **dict.fromkeys(("length", "max_tokens", "model_length"), "length"),
-    **dict.fromkeys(("tool_calls", "function_call", "tool_use"), "tool_calls"),
-    "content_filter": "content_filter",
-    "refusal": "refusal",
-}
-_FAILURES = frozenset(("error", "abort", "network_error", "insufficient_system_resource"))
-_ESCAPE = re.compile(rb"\\.", re.DOTALL)
-
-
-class _Function(Wire):
-    name: str | None = None
-    arguments: str | dict[str, Any] | None = None
-    input: str | None = None
-
-
-class _Fragment(Wire):
-    index: int | None = None
-    id: str | None = None
-    function: _Function | None = None
-    custom: _Function | None = None
-    extra_content: Any = None
-
-
-class _Part(Wire):
-    text: str | None = None
-    thinking: "str | list[_Part] | None" = None
-
-
-class _Executed(Wire):
-    index: int = 0
-    type: str = ""
-    name: str | None = None
-    arguments: str | None = None
-    output: Any = None
-
-
-class _Delta(Wire):
-    content: str | list[_Part] | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[_Fragment] | None = None
-    refusal: str | None = None
-    reasoning_details: list[dict[str, Any]] | None = None
-    extra_content: Any = None
-    function_call: _Function | None = None
-    annotations: list[dict[str, Any]] | None = None
-    executed_tools: list[_Executed] | None = None
-
-    def says_something(self) -> bool:
-        functions = [self.function_call, *(each.function or each.custom for each in self.tool_calls or ())]
-        texts = self.content, self.reasoning_content, self.reasoning, self.refusal
-        return any(texts) or any(each and (each.name or each.arguments or each.input) for each in functions)
-
-
-_NOTHING = _Delta()
-
-
-class _Choice(Wire):
-    index: int | None = 0
-    delta: _Delta | None = None
-    finish_reason: str | None = None
-    message: _Delta | None = None
-    text: str | None = None
-    error: Any = None
-
-
-class _Groq(Wire):
-    usage: dict[str, Any] | None = None
-    error: Any = None
-
-
-class _Event(Wire):
-    choices: list[_Choice] | None = None
-    usage: dict[str, Any] | None = None
-    error: Any = None
-    message: Any = None
-    citations: Any = None
-    x_groq: _Groq | None = None
-
-
-class _Call(OpenCall):
-    __slots__ = ("_quotes", "_scanned", "custom", "named_again", "wire_id")
-
-    def __init__(self, id: str | None, name: str, fragment: _Fragment) -> None:
-        super().__init__(id, name)
-        self.wire_id = fragment.id
-        self.custom = fragment.custom is not None
-        self.named_again = False
-        self._quotes = self._scanned = 0
-
-    def ends_before(self, delta: str) -> bool:
-        """Whether `delta` opens a second object, which is all that tells two calls without ids apart."""
-        if not (delta.lstrip().startswith("{") and self.arguments[-16:].rstrip().endswith(b"}")):
-            return False
-        self._quotes += _ESCAPE.sub(b"", self.arguments[self._scanned :]).count(b'"')
-        self._scanned = len(self.arguments)
-        return self._quotes % 2 == 0
+from ...logprobs import Speller, logprob
+from ...think_tags import ThinkTags
+from ...values import is_keep_alive, pack, tokens, unpack
+from .choices import OtherChoices
+from .events import NOTHING, Choice, Delta, Event, Fragment, Groq, Part
+from .fragments import Fragments
+from .thinking import Thinking
 
 
 class OpenAIDecoder(Decoder):
-    """Its `Native` holds only the fields that must be added to the assistant's message."""
+    """Decodes OpenAI Chat Completions. It takes the options of `Decoder`.
+
+    Its `Native` holds only the fields that must be added to the assistant's message.
+    """
 
     __slots__ = (
-        "_by_key",
-        "_calls",
-        "_details",
+        "_executed",
         "_extras",
+        "_fragments",
+        "_interim",
+        "_needs_marker",
+        "_one_choice",
+        "_others",
         "_reason",
-        "_reasoning",
         "_refusal",
-        "_repeats",
         "_text_length",
+        "_thinking",
         "_usage_at",
         "_whole",
     )
-    _shape = _Event
-    _parse = msgspec.json.Decoder(_Event).decode
+    _shape = Event
+    _parse = msgspec.json.Decoder(Event).decode
 
-    def __init__(self, **limits: int) -> None:
-        super().__init__(**limits)
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
         self._reason: str | None = None
-        self._repeats = False  # a finish reason came with the first text, or more came after one
+        self._interim: str | None = None  # a finish reason that content has followed
+        self._needs_marker = False
         self._text_length = 0
         self._whole = False  # a message came in place of deltas
-        self._usage_at = -1  # `events` when a closing usage report came
-        self._calls: dict[str, _Call] = {}
-        self._by_key: dict[object, Any] = {}
-        self._reasoning = bytearray()
+        self._usage_at: tuple[int, int] | None = None  # the `_position` of a closing usage report
+        self._one_choice = self._options.one_choice
+        self._others: OtherChoices | None = None
+        self._fragments: Fragments | None = None
+        self._thinking: Thinking | None = None
+        self._executed: dict[int, str] = {}
         self._refusal = bytearray()
-        self._details: list[dict[str, Any]] = []
         self._extras: dict[str, Any] = {}
 
     def _unwrap(self, event: Any) -> object:
@@ -154,232 +73,257 @@ class OpenAIDecoder(Decoder):
             return event
         return event.chunk if kind == "chunk" else None
 
-    def _handle(self, event: _Event, out: list[Chunk]) -> None:
+    def _handle(self, event: Event, out: list[Chunk]) -> None:
         before = self.events
         for choice in event.choices or ():
-            delta = choice.delta
-            if choice.index:
-                self.events += bool(choice.text) or delta not in (None, _NOTHING)
+            if (choice.index or self._others) and self._set_aside(choice, event, out):
                 continue
-            if delta is None:
-                delta = self._read_message(choice)
-            if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
-                self._think(delta, out)
-            if content := delta.content or choice.text:
-                self.events += 1
-                self._text_length += len(content)
-                if type(content) is str:
-                    out.append(Text(content))
-                else:
-                    _read_parts(content, Text, out)
+            delta = choice.delta or self._read_message(choice)
             if (
-                delta.tool_calls
-                or delta.refusal
+                delta.reasoning_content is not None
+                or delta.reasoning
+                or delta.reasoning_details
+                or delta.thinking_blocks
+            ):
+                self._thinking = self._thinking or Thinking()
+                self.events += self._thinking.read(delta, out)
+            if choice.logprobs:
+                self._read_logprobs(choice, delta)
+            content = delta.content or choice.text
+            if not content:
+                pass
+            elif type(content) is not str or self._tags or self._speller:
+                self._read_parts(content, out)
+            else:  # nearly every event
+                self._text_length += len(content)
+                if not content.isspace():
+                    self.events += 1
+                out.append(Text(content))
+            if delta.tool_calls:
+                self._read_calls(delta.tool_calls, delta is choice.message, out)
+            if (
+                delta.refusal
                 or delta.extra_content
                 or delta.function_call
                 or delta.annotations
                 or delta.executed_tools
             ):
-                self._read_rare(delta, delta is choice.message, out)
-            if choice.error:
-                event.error = choice.error
-            if choice.finish_reason or self._reason:
-                self._read_reason(choice, delta, not before)
+                self._read_rare(delta, out)
+            if choice.finish_reason or self._reason or choice.native_finish_reason or choice.error:
+                event.error = choice.error or event.error
+                self._read_reason(choice, first=not before)
         if event.usage or event.error or event.x_groq or event.citations or event.message:
-            self._read_envelope(event, before)
+            self._read_envelope(event, first=not before)
 
-    def _read_message(self, choice: _Choice) -> _Delta:
+    # Choices.
+
+    def _set_aside(self, choice: Choice, event: Event, out: list[Chunk]) -> bool:
+        """Whether `choice` is not to be read now: it is another one, or it may be."""
+        if self._one_choice:
+            return False
+        others = self._others = self._others or OtherChoices(first_finished=self._reason is not None)
+        if others.several and not choice.index:
+            return False
+        self.events += any(not str(piece).isspace() for piece in choice.said())
+        if not others.several:
+            others.hold(choice, alone=len(event.choices or ()) == 1)
+            self.complete &= others.several
+            if others.several or others.counting:
+                self._release(others, out)
+        return True
+
+    def _release(self, others: OtherChoices, out: list[Chunk]) -> None:
+        held, others.held = others.held, []
+        if others.several:
+            held = [choice for choice in held if not choice.index]
+        else:
+            self._one_choice, self._others = True, None
+        for choice in held:
+            self._handle(Event([choice]), out)
+
+    def _read_message(self, choice: Choice) -> Delta:
         """A whole message in place of a delta. After deltas, only the parts that they lacked count."""
-        if (message := choice.message) is None:
-            return _NOTHING
+        message = choice.message
+        if message is None:
+            return NOTHING
         if self._whole:
             raise ProtocolError("several events hold a whole `message` in place of a `delta`")
-        if not self.events:
-            self._whole = message.says_something()
+        if not (self.events or self._text_length):
+            self._whole = bool(message.said())
             self.complete = bool(self._body)  # in a stream, only a finish reason says that no more follows
             return message
         if isinstance(message.content, str) and 0 < self._text_length < len(message.content.strip()):
             raise ProtocolError("the closing `message` holds more text than the deltas did")
-        choice.message = _Delta(
+        choice.message = Delta(
             content=None if self._text_length else message.content,
-            tool_calls=None if self._calls else message.tool_calls,
+            tool_calls=None if self._fragments and self._fragments.calls else message.tool_calls,
         )
+        if self._text_length:
+            choice.logprobs = None
         return choice.message
 
-    def _read_reason(self, choice: _Choice, delta: _Delta, first: bool) -> None:
-        """Some servers put a finish reason on every event. Then only a clean end shows which was the last."""
-        if self._reason in _FAILURES:
+    # Content.
+
+    def _read_parts(self, content: str | list[Part], out: list[Chunk], *, thinking: bool = False) -> None:
+        """Text, or Mistral's list of parts, which has thinking nested inside."""
+        for part in [Part(content)] if isinstance(content, str) else content:
+            if part.thinking:
+                self._read_parts(part.thinking, out, thinking=True)
+            if not part.text:
+                continue
+            self.events += not part.text.isspace()
+            if thinking:
+                self._thinking = self._thinking or Thinking()
+                self._thinking.unkept += len(part.text)
+                out.append(Reasoning(part.text))
+            else:
+                self._text_length += len(part.text)
+                self._say(part.text, out)
+
+    def _read_logprobs(self, choice: Choice, delta: Delta) -> None:
+        text, given = delta.content or choice.text, choice.logprobs
+        if not text and delta.said():
+            return  # they are of thinking, or of a tool call
+        if isinstance(given, dict) and not (given.get("content") or given.get("tokens")):
             return
-        if (self._reason or (first and not self._whole)) and (choice.text or delta.says_something()):
-            self._reason, self._repeats, self.complete = None, True, False
-        reason = choice.finish_reason
-        # Gateways close with a `stop` of their own, which must not hide a `length`.
-        if reason and reason != self._reason and not (self._reason and _REASONS.get(reason) == "stop"):
-            self.events += 1
-            self._reason = reason
-            self.complete = not (self._repeats or reason in _FAILURES)
+        speller = self._speller = self._speller or Speller()
+        if not isinstance(given, dict):  # Together sends the one token's own figure
+            speller.add_tokens([logprob(text, given)] if isinstance(text, str) else [])
+        elif given.get("content"):
+            speller.add_openai(given["content"])
+        else:  # the shape of the older Completions
+            rivals = given.get("top_logprobs") or [None] * len(given["tokens"])
+            entries = zip(given["tokens"], given["token_logprobs"], rivals, strict=False)
+            speller.add_tokens(logprob(token, value, (top or {}).items()) for token, value, top in entries)
 
-    def _read_envelope(self, event: _Event, before: int) -> None:
-        groq = event.x_groq or _Groq()
-        if usage := event.usage or groq.usage:
-            # Some servers report usage on every chunk, and then it is no sign of the end.
-            closing = before == self.events or (before and not self._usage)
-            if usage != self._usage and tokens(usage, "completion_tokens"):
-                self.events += before == self.events
-                self._usage_at = self.events if closing else -1
-            self._usage = usage
-        if error := event.error or groq.error:
-            raise provider_error({"error": error})
-        if isinstance(event.message, str) and event.choices is None and self._head is None:
-            raise provider_error({"message": event.message})
-        if isinstance(event.citations, list):
-            for citation in event.citations:
-                self._cite(citation if isinstance(citation, dict) else {"url": citation})
-
-    def _think(self, delta: _Delta, out: list[Chunk]) -> None:
-        self.events += 1
-        details = delta.reasoning_details or ()
-        text = delta.reasoning_content or delta.reasoning
-        if text := text or "".join(item.get("text") or item.get("summary") or "" for item in details):
-            out.append(Reasoning(text))
-            if delta.reasoning_content:
-                self._reasoning += pack(text)
-        for detail in details:
-            self._keep_detail(detail)
-
-    def _keep_detail(self, detail: dict[str, Any]) -> None:
-        """Join OpenRouter's fragments, since a signature covers the whole text of its block."""
-        field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(str(detail.get("type")))
-        if field is None:
-            self._details.append(detail)
-            return
-        last = self._details[-1] if self._details else {}
-        text = detail.pop(field, None) or ""
-        same = all(last.get(key) == detail.get(key) for key in ("type", "index"))
-        if not same or (text and last.get("signature")):
-            self._details.append(last := {**detail, field: bytearray()})
-        last[field] += pack(text)
-        last.update({key: value for key, value in detail.items() if value})
-
-    def _read_rare(self, delta: _Delta, whole: bool, out: list[Chunk]) -> None:
-        self.events += 1
-        for position, fragment in enumerate(delta.tool_calls or ()):
-            if whole:
+    def _read_calls(self, fragments: list[Fragment], whole: bool, out: list[Chunk]) -> None:
+        calls = self._fragments = self._fragments or Fragments()
+        if whole:
+            for position, fragment in enumerate(fragments):
                 fragment.index = position
-            self._read_fragment(fragment, out)
+        for fragment in fragments:
+            self.events += calls.read(fragment, out)
+
+    def _read_rare(self, delta: Delta, out: list[Chunk]) -> None:
         if delta.function_call and not delta.tool_calls:
-            self._read_fragment(_Fragment(function=delta.function_call), out)
+            self._read_calls([Fragment(function=delta.function_call)], False, out)
         if delta.refusal:
+            self.events += not delta.refusal.isspace()
             self._refusal += pack(delta.refusal)
         if delta.extra_content:
+            self.events += delta.extra_content != self._extras.get("extra_content")
             self._extras["extra_content"] = delta.extra_content
         for annotation in delta.annotations or ():
             if isinstance(cited := annotation.get("url_citation"), dict):
                 self._cite(cited)
         for tool in delta.executed_tools or ():
-            key = ("executed", tool.index)
-            if key not in self._by_key:
-                id, name = self._by_key.setdefault(key, new_call_id()), tool.name or tool.type
+            self.events += 1
+            if tool.index not in self._executed:
+                id, name = self._executed.setdefault(tool.index, new_call_id()), tool.name or tool.type
                 args, raw_args = parse_arguments(tool.arguments or "")
                 out += ToolCallStart(id, name, server=True), ToolCallReady(id, name, args, raw_args)
             if tool.output is not None:
-                out.append(ToolResult(self._by_key[key], tool.output))
+                out.append(ToolResult(self._executed[tool.index], tool.output))
 
-    def _read_fragment(self, fragment: _Fragment, out: list[Chunk]) -> None:
-        function = fragment.function or fragment.custom or _Function()
-        name = function.name or ""
-        arguments = function.input or function.arguments or ""
-        delta = arguments if isinstance(arguments, str) else dumps(arguments)
-        call = self._continued(fragment, name, delta)
-        if call is None:
-            if not (name or delta or fragment.id):
-                return
-            if not name and (earlier := self._by_key.get(fragment.index)):
-                name = earlier.name
-            call = _Call(None if fragment.id in self._calls else fragment.id, name, fragment)
-            self._calls[call.id] = call
-            out.append(ToolCallStart(call.id, name))
-        elif name and name != call.name:
-            call.name += name
-        self._by_key[None] = self._by_key[fragment.index] = call
-        if fragment.id:
-            self._by_key[fragment.id] = self._by_key[fragment.index, fragment.id] = call
-        if fragment.extra_content:
-            self._extras.setdefault("tool_calls", {})[call.id] = {"extra_content": fragment.extra_content}
-        if delta:
-            call.named_again = False
-            call.add(delta, out)
+    # The end.
 
-    def _continued(self, fragment: _Fragment, name: str, delta: str) -> _Call | None:
-        """The call that a fragment belongs to, or None if it begins one."""
-        index, id = fragment.index, fragment.id
-        call: _Call | None = self._by_key.get(index)
-        if id:
-            known: _Call | None = self._by_key.get((index, id)) or (None if name else self._by_key.get(id))
-            if known is None:
-                return None if name else call
-            call = known
-        if call is None:
-            return None if name or not delta else self._by_key.get(None)
-        if name and call.name and name != call.name:
-            name_in_pieces = call.wire_id and not id and not call.arguments
-            return call if name_in_pieces else None
-        call.named_again |= bool(name)
-        return None if call.named_again and not call.wire_id and call.ends_before(delta) else call
+    def _read_reason(self, choice: Choice, *, first: bool) -> None:
+        endings = self._endings
+        if self._reason and endings.failed(self._reason):
+            return
+        with_content = bool(self._reason and choice.said())
+        if with_content:
+            self._interim, self._reason, self.complete = self._reason, None, False
+        word = endings.beside(choice.finish_reason, choice.upstream_reason)
+        if self._reason != self._interim:
+            word = endings.graver(self._reason, word)
+        if not word or word == self._reason:
+            return
+        self._reason = word
+        self.events += word != self._interim
+        if endings.failed(word):
+            self._needs_marker, self.complete = False, True
+        elif self._interim:
+            self._needs_marker = with_content or word == self._interim
+        else:
+            self.complete = self._whole or not first or bool(self._body)
+
+    @property
+    def _position(self) -> tuple[int, int]:
+        return self.events, self._text_length
+
+    def _read_envelope(self, event: Event, *, first: bool) -> None:
+        groq = event.x_groq or Groq()
+        if usage := event.usage or groq.usage:
+            if usage != self._usage and tokens(usage, "completion_tokens"):
+                self._note_usage(event, first=first)
+            self._usage = usage
+        if error := event.error or groq.error:
+            raise provider_error({"error": error})
+        in_place_of_choices = isinstance(event.message, str) and event.choices is None and self._head is None
+        if in_place_of_choices and not is_keep_alive(event.message):
+            raise provider_error({"message": event.message})
+        if isinstance(event.citations, list):
+            for citation in event.citations:
+                self._cite(citation if isinstance(citation, dict) else {"url": citation})
+
+    def _note_usage(self, event: Event, *, first: bool) -> None:
+        """Some servers report usage on every event, and then it is no sign of the end."""
+        if not event.choices:
+            self.events += 1
+        closing = not (first or self._usage) or not any(map(Choice.said, event.choices or ()))
+        self._usage_at = self._position if closing else None
 
     def _marker(self, out: list[Chunk]) -> None:
-        if self._reason is None and self._usage_at == self.events:
+        self._settle_choices(out, closed=True)
+        self._needs_marker = False
+        if self._reason is None and self._usage_at == self._position:
             self.complete = True
         super()._marker(out)
 
+    def _settle_choices(self, out: list[Chunk], *, closed: bool) -> None:
+        others = self._others
+        if others and others.held:
+            reported = self._usage_at == self._position
+            if not others.are_one(closed=closed, reported=reported):
+                raise self._truncated()
+            self._release(others, out)
+            self._usage_at = self._position if reported else None
+
     def _close(self, cut: bool, out: list[Chunk]) -> None:
-        if self._reason in _FAILURES:
-            raise ProviderError(
-                f"the provider gave up with finish reason {self._reason!r}", code=self._reason
-            )
+        self._settle_choices(out, closed=False)
         if not self.complete and (cut or self._reason is None):
             return
-        done = finished(
-            self._reason,
-            _REASONS,
-            calls=bool(self._calls),
-            refusal=unpack(self._refusal),
-            native=self._native(),
-        )
-        stopped_in = self._by_key.get(None) if done.finish_reason != "tool_calls" else None
-        for call in self._calls.values():
-            if not call.custom:
-                out.append(call.ready(cut=call is stopped_in))
-            else:
-                text = unpack(call.arguments)
-                args, raw_args = (None, text) if call is stopped_in else (text, None)
-                out.append(ToolCallReady(call.id, call.name, args, raw_args, kind="custom_tool_call"))
-        self._end(done, out)
+        if self._needs_marker and self._usage_at != self._position:
+            raise Truncated(
+                "the reply ended without [DONE], and its finish reason is no proof that it is whole; "
+                "an SDK hides [DONE], so if you use one, pass its HTTP response instead"
+            )
+        calls = self._fragments.calls if self._fragments else ()
+        done = self._endings.done(self._reason, calls=bool(calls), refusal=unpack(self._refusal))
+        extras = self._extras | self._thinking.fields() if self._thinking else self._extras
+        if self._fragments and (of_calls := self._fragments.end(out, cut=done.finish_reason != "tool_calls")):
+            extras["tool_calls"] = of_calls
+        if calls and isinstance(self._tags, ThinkTags) and self._tags.thought:
+            extras["content"] = self._tags.sent  # a model that thinks between its calls needs to see it again
+        self._end(msgspec.structs.replace(done, native=Native("openai", extras)) if extras else done, out)
 
-    def _native(self) -> Native | None:
-        extras = self._extras
-        if self._details:
-            extras["reasoning_details"] = [
-                {key: unpack(value) if type(value) is bytearray else value for key, value in detail.items()}
-                for detail in self._details
-            ]
-        if self._reasoning and self._calls:
-            extras["reasoning_content"] = unpack(self._reasoning)
-        return Native("openai", extras) if extras else None
+    def _written(self) -> tuple[int, int]:
+        arguments = sum(call.size for call in self._fragments.calls) if self._fragments else 0
+        return self._text_length + len(
+            self._refusal
+        ) + arguments, self._thinking.size if self._thinking else 0
 
     def _count(self, usage: dict[str, Any]) -> Usage:
         prompt, output = tokens(usage, "prompt_tokens"), tokens(usage, "completion_tokens")
         reasoning = tokens(usage, "completion_tokens_details", "reasoning_tokens")
         if prompt + output + reasoning == tokens(usage, "total_tokens"):  # xAI counts reasoning apart
             output += reasoning
-        cached = tokens(usage, "prompt_tokens_details", "cached_tokens")
-        return Usage(prompt, output, cached or tokens(usage, "prompt_cache_hit_tokens"), reasoning, raw=usage)
-
-
-def _read_parts(content: str | list[_Part], kind: type[Text | Reasoning], out: list[Chunk]) -> None:
-    """Mistral sends a list of parts, with thinking nested inside."""
-    for part in [_Part(content)] if isinstance(content, str) else content:
-        if part.thinking:
-            _read_parts(part.thinking, Reasoning, out)
-        if part.text:
-            out.append(kind(part.text))
+        details = usage.get("prompt_tokens_details")
+        cached = tokens(details, "cached_tokens") or tokens(usage, "prompt_cache_hit_tokens")
+        written = (
+            tokens(details, "cache_write_tokens")
+            or tokens(details, "cache_creation_input_tokens")  # Alibaba
+            or tokens(usage, "cache_creation_input_tokens")  # LiteLLM
+        )
+        return Usage(prompt, output, cached, reasoning, cache_write_tokens=written, raw=usage)

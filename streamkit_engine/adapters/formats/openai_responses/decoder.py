@@ -1,4 +1,4 @@
-"""OpenAI Responses. Items are told apart by `output_index`, since some gateways change every id."""
+"""OpenAI Responses. A finished item is the last word on its content, and fills in what no delta carried."""
 
 from typing import Any
 
@@ -15,31 +15,31 @@ from ....chunks import (
     ToolResult,
     Usage,
 )
-from ....errors import ProtocolError, ProviderError, Truncated
-from ....runtime.json import encodable
-from ...calls import OpenCall, error_text, parse_arguments
-from ...decoder import Decoder, finished, tokens
+from ....errors import ProtocolError, Truncated
+from ....runtime.json import dumps, encodable
+from ...calls import Calls, OpenCall, error_text, parse_arguments
+from ...decoder import Decoder
 from ...failures import provider_error
-from ...values import Wire, pack, unpack
+from ...logprobs import Speller
+from ...values import KEEP_ALIVES, Wire, as_text, tokens, unpack
+from .items import STREAMED_CALLS, Fields, Item, Items, caller_runs, parts_of, texts_of
 
-_REASONS = {
-    "completed": "stop",
-    **dict.fromkeys(("max_output_tokens", "max_tokens"), "length"),
-    "content_filter": "content_filter",
-}
-# Each event of deltas, and the type of the finished part that holds the same text.
+# Each event of deltas: the type of the finished part that holds the same text, and of its item.
 _PARTS = {
-    "response.output_text.delta": "output_text",
-    "response.reasoning_text.delta": "reasoning_text",
-    "response.reasoning.delta": "reasoning_text",
-    "response.reasoning_summary_text.delta": "summary_text",
-    "response.refusal.delta": "refusal",
+    "response.output_text.delta": ("output_text", "message"),
+    "response.refusal.delta": ("refusal", "message"),
+    "response.reasoning_text.delta": ("reasoning_text", "reasoning"),
+    "response.reasoning.delta": ("reasoning_text", "reasoning"),
+    "response.reasoning_summary_text.delta": ("summary_text", "reasoning"),
 }
-_ARGUMENTS = ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta")
+_ARGUMENTS = {
+    "response.function_call_arguments.delta": "function_call",
+    "response.custom_tool_call_input.delta": "custom_tool_call",
+}
 _ITEMS = ("response.output_item.added", "response.output_item.done")
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
-_STREAMED_CALLS = {"function_call": "arguments", "custom_tool_call": "input"}
-_CLIENT_CALLS = (*_STREAMED_CALLS, "computer_call", "local_shell_call", "apply_patch_call")
+_WAITING = ("queued", "in_progress")
+_SIGNS_OF_LIFE = frozenset(f"response.{name}" for name in (*_WAITING, *KEEP_ALIVES))
 
 
 class _Response(Wire):
@@ -54,28 +54,14 @@ class _Response(Wire):
 class _Event(_Response):
     type: str = ""
     sequence_number: int | None = None
-    output_index: int = 0
+    item_id: str | None = None
+    output_index: int | None = None
     delta: Any = None
+    logprobs: tuple[Any, ...] | None = None
     item: dict[str, Any] | None = None
     response: _Response | None = None
     code: Any = None
     message: Any = None
-
-
-class _Item:
-    __slots__ = ("call", "done", "fields", "texts")
-
-    def __init__(self) -> None:
-        self.fields: dict[str, Any] = {}
-        self.texts: dict[str, bytearray] = {}
-        self.call: OpenCall | None = None
-        self.done = False
-
-
-def _caller_runs(item: dict[str, Any]) -> bool:
-    if item.get("type") == "shell_call":
-        return (item.get("environment") or {}).get("type") in (None, "local")
-    return item.get("type") in _CLIENT_CALLS or item.get("execution") == "client"
 
 
 def _missing(whole: str, sent: bytearray) -> str:
@@ -85,24 +71,35 @@ def _missing(whole: str, sent: bytearray) -> str:
 
 
 class OpenAIResponsesDecoder(Decoder):
-    """Its `Native` holds the response's output items."""
+    """Decodes OpenAI Responses. It takes the options of `Decoder`.
 
-    __slots__ = ("_items", "_replayed", "_sequence", "response_id")
+    Its `Native` holds the response's output items.
+    """
+
+    __slots__ = ("_calls", "_items", "_replayed", "_route", "_sequence", "_target", "_writer", "response_id")
     _shape = _Event
     _parse = msgspec.json.Decoder(_Event).decode
     _known = frozenset((*_PARTS, *_ARGUMENTS, *_ITEMS, *_ENDINGS, "error"))
 
-    def __init__(self, **limits: int) -> None:
-        super().__init__(**limits)
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
         self.response_id: str | None = None
-        self._items: dict[int, _Item] = {}
+        """The provider's id for the response, once it has said it."""
+        self._items = Items()
+        self._calls = Calls()
+        # The type, id and index of the last delta, and where it went. Most deltas follow it.
+        self._route: tuple[str, str | None, int | None] | None = None
+        self._target: tuple[Item, str, bytearray]
+        self._writer: Item | None = None  # of the latest text
         self._sequence = self._replayed = -1
 
     @property
     def cursor(self) -> str | None:
+        """The last event's sequence number, to send as `starting_after`."""
         return str(self._sequence) if self._sequence >= 0 else None
 
     def reattach(self) -> None:
+        """A new connection replays from `cursor`. Events that were read already are skipped."""
         super().reattach()
         self._replayed = self._sequence
 
@@ -114,150 +111,176 @@ class OpenAIResponsesDecoder(Decoder):
             if event.sequence_number <= self._replayed:
                 return
             self._sequence = event.sequence_number
-        if part := _PARTS.get(kind):
-            if type(event.delta) is not str:
-                raise ProtocolError(f"a {kind} event has no text")
-            if event.delta:
+        if kind in _PARTS:
+            delta = event.delta if type(event.delta) is str else as_text(event.delta)
+            if (kind, event.item_id, event.output_index) != self._route:
+                self._aim(event)
+            item, part, kept = self._target
+            if event.logprobs and part == "output_text":
+                item.has_logprobs = True
+                self._speller = self._speller or Speller()
+                self._speller.add_openai(event.logprobs)
+            if not delta:
+                return
+            if not delta.isspace():
                 self.events += 1
-                self._add(
-                    self._items.get(event.output_index) or self._item(event.output_index),
-                    part,
-                    event.delta,
-                    out,
-                )
+            kept += delta.encode("utf-8", "surrogatepass")
+            if part != "output_text" or self._tags or self._speller:
+                self._give(part, delta, out)
+            else:  # nearly every event
+                out.append(Text(delta))
+        elif kind in _ARGUMENTS:
+            delta = event.delta if type(event.delta) is str else as_text(event.delta)
+            call = self._items.of_delta(event.item_id, event.output_index, _ARGUMENTS[kind]).call
+            if delta and not delta.isspace():
+                self.events += 1
+            if call:
+                call.add(delta, out)
         elif kind.startswith("response."):
-            self.events += 1
+            self._route = None
             self._read_other(event, out)
         elif not kind and event.status and event.output is not None:
             self._read_whole(event, out)
 
+    def _aim(self, event: _Event) -> None:
+        part, kind = _PARTS[event.type]
+        item = self._items.of_delta(event.item_id, event.output_index, kind)
+        self._route = event.type, event.item_id, event.output_index
+        self._target = item, part, item.texts.setdefault(part, bytearray())
+        if part == "output_text":
+            self._writer = item
+
+    def _give(self, part: str, delta: str, out: list[Chunk]) -> None:
+        if part == "output_text":
+            self._say(delta, out)
+        elif part != "refusal":
+            out.append(Reasoning(delta))
+
     def _read_other(self, event: _Event, out: list[Chunk]) -> None:
         kind = event.type
-        if kind in _ARGUMENTS:
-            if call := self._item(event.output_index).call:
-                call.add(event.delta, out)
-        elif kind in _ITEMS and event.item:
-            read = self._open if kind == _ITEMS[0] else self._complete
-            read(self._item(event.output_index), event.item, out)
+        self.events += kind not in _SIGNS_OF_LIFE or not self.events
+        if kind == _ITEMS[0] and event.item:
+            self._open(self._items.of_added(event.item, event.output_index), event.item, out)
+        elif kind == _ITEMS[1] and event.item:
+            self._complete(self._items.of_done(event.item, event.output_index), event.item, out)
         elif kind in _ENDINGS:
-            self._finish(event.response or _Response(), kind.removeprefix("response."), out)
+            response = event.response or _Response()
+            # Gateways send `response.completed` whatever became of the response.
+            own_status = None if response.status in _WAITING else response.status
+            self._finish(response, self._endings.graver(kind.removeprefix("response."), own_status), out)
         elif event.response:
             self.response_id = self.response_id or event.response.id
 
     def _read_whole(self, response: _Response, out: list[Chunk]) -> None:
         self.response_id = self.response_id or response.id
-        if response.status in ("queued", "in_progress"):
+        if response.status in _WAITING:
             raise Truncated(f"the response is still {response.status}")
         self.events += 1
-        if response.status in ("completed", "incomplete") and not self._lines_up(response.output or []):
+        if response.status in ("completed", "incomplete") and not self._items.line_up_with(
+            response.output or []
+        ):
             raise ProtocolError("the stored response is not the one that was being streamed")
-        self._finish(response, response.status or "", out)
+        self._finish(response, response.status, out)
 
-    def _item(self, index: int) -> _Item:
-        if index not in self._items:
-            self._items[index] = _Item()
-        return self._items[index]
-
-    def _add(self, item: _Item, part: str, delta: str, out: list[Chunk]) -> None:
-        if part not in item.texts:
-            item.texts[part] = bytearray()
-        item.texts[part] += pack(delta)
-        if part != "refusal":
-            out.append(Text(delta) if part == "output_text" else Reasoning(delta))
-
-    def _open(self, item: _Item, fields: dict[str, Any], out: list[Chunk], *, whole: bool = False) -> None:
+    def _open(self, item: Item, fields: Fields, out: list[Chunk], *, whole: bool = False) -> None:
         item.fields = fields
         kind = fields["type"]
-        client = _caller_runs(fields)
+        client = caller_runs(fields)
         # The id of a built-in tool's call may still change, so that one starts when it is whole.
-        if item.call or not kind.endswith("_call") or (client and not whole and kind not in _STREAMED_CALLS):
+        if item.call or not kind.endswith("_call") or (client and not whole and kind not in STREAMED_CALLS):
             return
         id, name = fields.get("call_id") or fields.get("id"), fields.get("name") or kind.removesuffix("_call")
         item.call = OpenCall(str(id or ""), str(name))
-        out.append(ToolCallStart(item.call.id, item.call.name, server=not client))
+        if client:
+            self._items.note_call(item)
+            self._calls.begin(item.call, out)
+        else:
+            out.append(ToolCallStart(item.call.id, item.call.name, server=True))
 
-    def _complete(self, item: _Item, fields: dict[str, Any], out: list[Chunk]) -> None:
+    def _complete(self, item: Item, fields: Fields, out: list[Chunk]) -> None:
         if item.done:
             return
         item.done = True
         self._open(item, fields, out, whole=True)
         if item.call:
-            self._ready(item.call, fields, out)
+            self._end_call(item, item.call, out)
         elif fields["type"] == "mcp_approval_request":
             out.append(Approval(str(fields["id"]), f"{fields.get('server_label')}: {fields.get('name')}"))
-        for part, whole in _texts(fields).items():
+        for part, whole in texts_of(fields).items():
             # Raw reasoning and its summary are sometimes the same text under two names.
-            known = part in item.texts or part in ("output_text", "refusal") or not item.texts
+            known = item.texts.get(part) or part in ("output_text", "refusal") or not any(item.texts.values())
             if known and (tail := _missing(whole, item.texts.get(part, bytearray()))):
-                self._add(item, part, tail, out)
-        for content in _parts(fields):
+                item.texts.setdefault(part, bytearray()).extend(tail.encode())
+                self._give(part, tail, out)
+                if part == "output_text":
+                    self._writer, item.has_logprobs = item, False
+        if item is self._writer and not item.has_logprobs:
+            self._spell_whole(item, out)
+        for content in parts_of(fields):
             for annotation in content.get("annotations") or ():
                 self._cite(annotation)
 
-    def _ready(self, call: OpenCall, fields: dict[str, Any], out: list[Chunk]) -> None:
-        kind = fields["type"]
+    def _spell_whole(self, item: Item, out: list[Chunk]) -> None:
+        """Use the logprobs of a finished item, whose text is the last that was given."""
+        entries = [entry for part in parts_of(item.fields) for entry in part.get("logprobs") or ()]
+        if entries:
+            self._speller = Speller()
+            self._speller.add_openai(entries)
+            self._speller.add_text(item.sent("output_text"))
+            self._spell(self._speller, out)
+
+    def _end_call(self, item: Item, call: OpenCall, out: list[Chunk]) -> None:
+        fields = item.fields
         cut = fields.get("status") in ("incomplete", "in_progress")
-        raw_args = None
-        if field := _STREAMED_CALLS.get(kind):
-            text = fields.get(field) or unpack(call.arguments)
-            call.add(_missing(text, call.arguments), out)
-            fields["call_id"], fields[field] = call.id, text
-            args, raw_args = parse_arguments(text) if kind == "function_call" else (text, None)
-            if cut and (kind != "function_call" or not text.strip()):
-                args, raw_args = None, text
+        if fields["type"] in STREAMED_CALLS:
+            args, raw_args = _streamed_arguments(call, fields, cut, out)
         else:
-            args = fields.get("action") or fields.get("operation") or fields.get("arguments")
-            args = args or {key: fields[key] for key in ("code", "queries", "actions") if key in fields}
-            if isinstance(args, str):
-                args, raw_args = parse_arguments(args)
-            if cut and _caller_runs(fields):
-                args = None
-        out.append(
-            ToolCallReady(call.id, call.name, args, raw_args, None if kind == "function_call" else kind)
-        )
-        if not _caller_runs(fields):
+            args, raw_args = _built_in_arguments(fields, cut)
+        kind = None if fields["type"] == "function_call" else fields["type"]
+        ready = ToolCallReady(call.id, call.name, args, raw_args, kind)
+        if caller_runs(fields):
+            fields["call_id"] = call.id
+            item.repeated = not self._calls.end(call, ready, out)
+        else:
             result = next(filter(None, map(fields.get, ("output", "outputs", "results", "result"))), None)
             failed = fields.get("error") or fields.get("status") == "failed"
-            out.append(ToolResult(call.id, result, error_text(fields.get("error")) if failed else None))
+            out += ready, ToolResult(call.id, result, error_text(fields.get("error")) if failed else None)
 
-    def _lines_up(self, output: list[dict[str, Any]]) -> bool:
-        """Whether `output` holds what was streamed, at the same positions."""
-        for index, item in self._items.items():
-            if not 0 <= index < len(output) or item.fields.get("type") not in (
-                None,
-                output[index].get("type"),
-            ):
-                return False
-            sent = encodable(unpack(item.texts.get("output_text", bytearray())))
-            if not encodable(_texts(output[index]).get("output_text", "")).startswith(sent):
-                return False
-        return True
-
-    def _finish(self, response: _Response, status: str, out: list[Chunk]) -> None:
+    def _finish(self, response: _Response, status: str | None, out: list[Chunk]) -> None:
         self._usage = response.usage
         if response.error or status == "failed":
             raise provider_error({"error": response.error or "the response failed"})
-        if status not in ("completed", "incomplete"):
-            raise ProviderError(f"the response was {status}", code=status, retryable=False)
-        if self._lines_up(output := response.output or []):
-            for index, fields in enumerate(output):
-                self._complete(self._item(index), fields, out)
-        items = [self._items[index] for index in sorted(self._items)]
+        reason = (response.incomplete_details or {}).get("reason")
+        word = str(reason) if reason and status in ("completed", "incomplete") else status
+        whole = self._endings.meaning(word) in ("stop", "tool_calls")
+        for item, fields in self._items.pair_with(response.output or []):
+            self._complete(item, fields, out)
+        items = self._items.in_order()
         for item in items:
             if item.call and not item.done:
-                self._complete(item, item.fields | {"status": status}, out)
-        content = [item.fields for item in items if item.done]
+                self._complete(item, item.fields | {"status": "completed" if whole else "incomplete"}, out)
+        content = [item.fields for item in items if item.done and not item.repeated]
         special = any(
             fields["type"] not in ("message", "function_call") or fields.get("phase") for fields in content
         )
-        done = finished(
-            str((response.incomplete_details or {}).get("reason") or status),
-            _REASONS,
-            calls=any(item.call and _caller_runs(item.fields) for item in items),
-            refusal="".join(unpack(item.texts["refusal"]) for item in items if "refusal" in item.texts),
+        done = self._endings.done(
+            word,
+            calls=any(item.call and caller_runs(item.fields) for item in items),
+            refusal="".join(item.sent("refusal") for item in items),
             native=Native("openai-responses", content) if special else None,
         )
         self._end(done, out)
+
+    def _written(self) -> tuple[int, int]:
+        answer = thinking = 0
+        for item in self._items.placed.values():
+            answer += item.call.size if item.call else 0
+            for part, text in item.texts.items():
+                if part in ("output_text", "refusal"):
+                    answer += len(text)
+                else:
+                    thinking += len(text)
+        return answer, thinking
 
     def _count(self, usage: dict[str, Any]) -> Usage:
         return Usage(
@@ -265,19 +288,33 @@ class OpenAIResponsesDecoder(Decoder):
             tokens(usage, "output_tokens"),
             tokens(usage, "input_tokens_details", "cached_tokens"),
             tokens(usage, "output_tokens_details", "reasoning_tokens"),
+            cache_write_tokens=tokens(usage, "input_tokens_details", "cache_write_tokens"),
             raw=usage,
         )
 
 
-def _parts(item: dict[str, Any]) -> list[dict[str, Any]]:
-    if item.get("type") not in ("message", "reasoning"):
-        return []
-    return [*(item.get("summary") or ()), *(item.get("content") or ())]
+def _streamed_arguments(
+    call: OpenCall, fields: Fields, cut: bool, out: list[Chunk]
+) -> tuple[Any, str | None]:
+    """The `args` and `raw_args` of a function or custom call. `fields` is left fit to be sent back."""
+    field = STREAMED_CALLS[fields["type"]]
+    given = fields.get(field)
+    text = (dumps(given) if isinstance(given, dict) else given) or unpack(call.arguments)
+    call.add(_missing(text, call.arguments), out)
+    fields[field] = text
+    if fields["type"] != "function_call":
+        return (None, text) if cut else (text, None)
+    if text != unpack(call.arguments):  # the item overrules its deltas
+        call = OpenCall(call.id, call.name)
+        call.add(text, [])
+    ready = call.ready(cut=cut)
+    if ready.args is not None and parse_arguments(text)[0] is None:
+        fields[field] = dumps(ready.args)
+    return ready.args, ready.raw_args
 
 
-def _texts(item: dict[str, Any]) -> dict[str, str]:
-    texts: dict[str, list[str]] = {}
-    for part in _parts(item):
-        if part.get("type") in _PARTS.values():
-            texts.setdefault(part["type"], []).append(part.get("text") or part.get("refusal") or "")
-    return {kind: "".join(pieces) for kind, pieces in texts.items()}
+def _built_in_arguments(fields: Fields, cut: bool) -> tuple[Any, str | None]:
+    args = fields.get("action") or fields.get("operation") or fields.get("arguments")
+    args = args or {key: fields[key] for key in ("code", "queries", "actions") if key in fields}
+    args, raw_args = parse_arguments(args) if isinstance(args, str) else (args, None)
+    return None if cut and caller_runs(fields) else args, raw_args
