@@ -9,10 +9,11 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from streamkit_engine.testing import RecordedRequest, Simulator, Statistics
 from streamkit_engine.testing.connections import Disruption
+from streamkit_engine.testing.provider import Outage
 
 
 class Server:
@@ -65,7 +66,7 @@ class Server:
         statistics: Statistics = self._ask(("statistics",))
         return statistics
 
-    def outage(self, seconds: float, how: Literal["503", "reset"] = "503") -> None:
+    def outage(self, seconds: float, how: Outage = "503") -> None:
         self._ask(("outage", seconds, how))
 
     def disrupt(self, how: Disruption, connection: int | None = None, seconds: float | None = None) -> None:

@@ -5,9 +5,13 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from .conversation import Refusal, Reply, Request, ToolCall
-from .options import Options
+from .conversation import EMPTY_TURN, Refusal, Reply, Request, ToolCall
+from .options import MAX_TOKENS, Options
+from .schemas import Inventor, TellingInventor
 from .seeding import seeded
+
+CHARACTERS_PER_TOKEN = 4
+"""Of input."""
 
 _COUNTING = re.compile(r"\bcount from (\d{1,4}) (?:up )?to (\d{1,4})\b", re.IGNORECASE)
 
@@ -43,6 +47,8 @@ class Generation:
     calls: list[Call] = field(default_factory=list)
     finish_reason: str = "stop"
     input_tokens: int = 0
+    cached_tokens: int = 0
+    """Part of `input_tokens`."""
     output_tokens: int = 0
     skipped: int = 0
     """Leading deltas left out because the client has them already."""
@@ -66,57 +72,111 @@ def words(count: int, *seed: object) -> list[str]:
 
 
 def answer(options: Options, prompt: str) -> list[str]:
-    """Made-up words. The one thing that the model understands is a request to count from A to B."""
-    if counting := _COUNTING.search(prompt[:200]):
-        numbers = range(int(counting[1]), int(counting[2]) + 1)
-        return re.findall(r" ?\d+|,", ", ".join(map(str, numbers)))
+    """Made-up words, unless the prompt asks to count."""
+    return _counting(prompt) or words(options.tokens, options.seed, prompt)
+
+
+def answer_fitting(options: Options, prompt: str, schema: Any) -> list[str]:
+    """Made-up JSON, if there is a schema."""
+    return (
+        answer(options, prompt) if schema is None else _as_json(_inventor(options, prompt, schema).invent())
+    )
+
+
+def _counting(prompt: str) -> list[str]:
+    """The one thing that the model understands is a request to count from A to B."""
+    asked = _COUNTING.search(prompt, 0, 200)
+    if not asked:
+        return []
+    return re.findall(r" ?\d+|,", ", ".join(map(str, range(int(asked[1]), int(asked[2]) + 1))))
+
+
+def _inventor(options: Options, prompt: str, schema: Any) -> Inventor:
+    return Inventor(schema, seeded(options.seed, prompt), _PROSE.split())
+
+
+def _as_json(value: Any) -> list[str]:
+    return _tokenize(json.dumps(value, ensure_ascii=False))
+
+
+def _usual_text(options: Options, request: Request) -> list[str]:
+    prompt, rate = request.prompt, options.invalid_output_rate
+    if (
+        request.schema is None
+        or not rate
+        or seeded(options.seed, "invalid", prompt, request.attempt).random() >= rate
+    ):
+        return answer_fitting(options, prompt, request.schema)
+    inventor = _inventor(options, prompt, request.schema)
+    value, required = inventor.invent(), inventor.required()
+    if isinstance(value, dict) and required and required[0] in value:
+        del value[required[0]]
+        return _as_json(value)
     return words(options.tokens, options.seed, prompt)
 
 
 def generate(options: Options, request: Request, id: str) -> Generation:
     """The right reply to `request`. Its calls have ids only where a script chose them."""
     generation = _whole_reply(options, request, id)
-    generation.input_tokens = sum(len(turn.text) // 4 + 4 for turn in request.messages)
-    prefix, echo = request.prefix, False
-    if prefix is not None:
-        generation.input_tokens += len(prefix) // 4
-        if request.told_to_continue:
-            _skip(generation, len(prefix) - len("".join(_tokenize(prefix)[-_OVERLAP_WORDS:])))
-        elif options.prefill == "refuse":
-            raise Refusal(400, "This model does not support assistant message prefill.")
-        elif options.prefill != "ignore":
-            _skip(generation, _already_said(prefix, "".join(generation.text), request.prompt))
-            echo = options.prefill == "echo"
+    generation.input_tokens = sum(len(turn.text) // CHARACTERS_PER_TOKEN + 4 for turn in request.messages)
+    echo = False
+    if request.prefix is not None or request.reasoning_prefix:
+        partial = (request.reasoning_prefix or "") + (request.prefix or "")
+        generation.input_tokens += len(partial) // CHARACTERS_PER_TOKEN
+        echo = _go_on(generation, options, request) == "echo"
+    if request.max_tokens and request.body.get("ignore_eos"):  # as vLLM and llama.cpp do
+        generation.text += [" on"] * (min(request.max_tokens, MAX_TOKENS) + 1 - generation.deltas)
     if request.max_tokens is not None and generation.deltas > request.max_tokens:
         _truncate(generation, request.max_tokens)
     generation.output_tokens = generation.deltas
-    if echo and prefix:
-        generation.text[:0] = _tokenize(prefix)
+    if echo:
+        generation.text[:0] = _tokenize(request.prefix or "")
+        if options.reasoning_prefill == "echo":
+            generation.reasoning[:0] = _tokenize(request.reasoning_prefix or "")
     return generation
 
 
-def _already_said(prefix: str, whole: str, prompt: str) -> int:
-    """How much of the answer a prefill stands for. Counting goes on from its last number."""
-    said = re.search(r"\d+,?\s*$", prefix[-20:])
-    if said and _COUNTING.search(prompt[:200]) and (found := re.search(rf"\b{said[0]}", whole)):
-        return found.end()
-    return len(prefix)
+def _go_on(generation: Generation, options: Options, request: Request) -> str:
+    """Leave out what the request has already said. Returns the mode that applied."""
+    prefix, thought = request.prefix, request.reasoning_prefix
+    if request.told_to_continue and prefix is not None:
+        overlap = "".join(_tokenize(prefix)[-_OVERLAP_WORDS:])
+        generation.reasoning, generation.text = [], _without(generation.text, len(prefix) - len(overlap))
+        return "continue"
+    mode = options.reasoning_prefill if thought and options.reasoning_prefill != "refuse" else options.prefill
+    if prefix is None and options.reasoning_prefill == "refuse":
+        raise Refusal(400, EMPTY_TURN)
+    if mode == "refuse":
+        raise Refusal(400, "This model does not support assistant message prefill.")
+    if mode == "ignore":
+        return mode
+    if prefix is None and mode != "close":
+        generation.reasoning = _rest(generation.reasoning, thought or "", request.prompt)
+    else:
+        generation.reasoning, generation.text = [], _rest(generation.text, prefix or "", request.prompt)
+    return mode
+
+
+def _rest(tokens: list[str], prefix: str, prompt: str) -> list[str]:
+    """What follows a prefill. Counting goes on from its last number."""
+    last_number = re.search(r"\d+,?\s*$", prefix[-20:])
+    found = last_number and _counting(prompt) and re.search(rf"\b{last_number[0]}", "".join(tokens))
+    return _without(tokens, found.end() if found else len(prefix))
 
 
 def _whole_reply(options: Options, request: Request, id: str) -> Generation:
-    prompt = request.prompt
+    prompt, reasoning = request.prompt, []
+    if options.reasoning_prefill != "refuse" and (options.reasoning_tokens or request.reasoning_prefix):
+        reasoning = _counting(prompt)
     if request.is_probe:
-        return Generation(id, [], answer(options, prompt))
-    reasoning = []
-    if options.reasoning_tokens:
+        return Generation(id, reasoning, answer_fitting(options, prompt, request.schema))
+    if options.reasoning_tokens and not reasoning:
         reasoning = words(options.reasoning_tokens, options.seed, "reasoning", prompt, request.step)
     reply = options.reply(request) if options.reply else None
-    if reply is None and request.tools and request.step < options.tool_steps:
-        name, schema = next(iter(request.tools.items()))
-        schema = {"type": "object", **(schema or {})}
-        reply = Reply(tool_calls=[ToolCall(name, _example(schema, schema, prompt, request.step))])
+    if reply is None and request.tools:
+        reply = _usual_call(options, request)
     if reply is None:
-        return Generation(id, reasoning, answer(options, prompt))
+        return Generation(id, reasoning, _usual_text(options, request))
     if isinstance(reply, str):
         reply = Reply(reply)
     calls = [Call(call.id or "", call.name, _fragments(call.args)) for call in reply.tool_calls]
@@ -126,31 +186,15 @@ def _whole_reply(options: Options, request: Request, id: str) -> Generation:
     )
 
 
-def _example(schema: Any, root: dict[str, Any], prompt: str, step: int, depth: int = 0) -> Any:
-    """A value that fits `schema` and tells which prompt and step it belongs to."""
-    if not isinstance(schema, dict) or depth > 8:
+def _usual_call(options: Options, request: Request) -> Reply | None:
+    choice = request.tool_choice
+    if choice == "none" or (choice == "auto" and request.step >= options.tool_steps):
         return None
-
-    def inner(part: Any) -> Any:
-        return _example(part, root, prompt, step, depth + 1)
-
-    if "$ref" in schema:
-        return inner(root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2]))
-    if schema.get("enum"):
-        return schema["enum"][0]
-    if schema.get("anyOf"):
-        return inner(next((part for part in schema["anyOf"] if part != {"type": "null"}), None))
-    kind = schema.get("type", "string")
-    match (kind if isinstance(kind, str) else kind[0]).lower():
-        case "object":
-            return {name: inner(part) for name, part in schema.get("properties", {}).items()}
-        case "array":
-            return [inner(schema.get("items", {}))]
-        case "integer" | "number":
-            return 12500 + step
-        case "boolean":
-            return True
-    return f"{prompt}/{step}"
+    name = next(iter(request.tools)) if choice in ("auto", "required") else choice
+    if name not in request.tools:
+        raise Refusal(400, f"tool_choice names {name!r}, which is not among the tools.")
+    schema = {"type": "object", **(request.tools[name] or {})}
+    return Reply(tool_calls=[ToolCall(name, TellingInventor(schema, request.prompt, request.step).invent())])
 
 
 def _tokenize(text: str) -> list[str]:
@@ -164,14 +208,12 @@ def _fragments(args: Any) -> list[str]:
     return [*(head[at : at + _FRAGMENT_LENGTH] for at in range(0, len(head), _FRAGMENT_LENGTH)), tail]
 
 
-def _skip(generation: Generation, characters: int) -> None:
-    tokens = generation.text
-    generation.reasoning, generation.text = [], []
+def _without(tokens: list[str], characters: int) -> list[str]:
     for index, token in enumerate(tokens):
         if characters < len(token):
-            generation.text = [token[characters:], *tokens[index + 1 :]]
-            return
+            return [token[characters:], *tokens[index + 1 :]]
         characters -= len(token)
+    return []
 
 
 def _truncate(generation: Generation, budget: int) -> None:

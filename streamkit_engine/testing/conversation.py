@@ -1,9 +1,10 @@
 """Requests and replies with the wire format taken away, and the rules every provider holds a history to."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 CUT_OFF = "Your last message was cut off"
+EMPTY_TURN = "An assistant message must have content or tool calls."
 
 
 class Refusal(Exception):
@@ -46,6 +47,8 @@ class Turn:
     signed: bool = False
     """It came back with its signed reasoning."""
     paused: bool = False
+    reasoning: str = ""
+    """Unsigned reasoning, which only OpenAI Chat sends back."""
 
 
 @dataclass
@@ -61,7 +64,19 @@ class Request:
     """The JSON schema of each tool offered, by name."""
     max_tokens: int | None = None
     stream: bool = True
+    _: KW_ONLY
+    tool_choice: str = "auto"
+    """`auto`, `none`, `required`, or the name of the tool that must be called."""
+    schema: Any = None
+    """The JSON schema that the answer must fit, if any."""
+    top_logprobs: int | None = None
+    """How many alternatives are wanted for each token. None if logprobs are not asked for."""
+    prompt: str = field(init=False)
+    """The last thing the user said."""
     prefix: str | None = field(default=None, init=False)
+    """The partial answer that the model is to continue."""
+    reasoning_prefix: str | None = field(default=None, init=False)
+    """The reasoning that came with it. It is unfinished if `prefix` is None."""
     told_to_continue: bool = field(default=False, init=False)
     attempt: int = field(default=0, init=False)
     """Which request with this prompt it is, from 1."""
@@ -79,15 +94,14 @@ class Request:
             self.told_to_continue = True
             turns.pop()
         if turns[-1].role == "assistant" and not turns[-1].paused:
-            self.prefix = turns.pop().text
-
-    @property
-    def prompt(self) -> str:
-        """The last thing the user said."""
-        return self.messages[-len(self.since_prompt) - 1].text
+            partial = turns.pop()
+            self.prefix = None if partial.reasoning and not partial.text else partial.text
+            self.reasoning_prefix = partial.reasoning or None
+        self.prompt = turns[-len(self.since_prompt) - 1].text
 
     @property
     def since_prompt(self) -> list[Turn]:
+        """The model's replies and the tools' results that follow the prompt."""
         roles = [turn.role for turn in self.messages]
         return self.messages[len(roles) - roles[::-1].index("user") :]
 
@@ -112,8 +126,9 @@ def _check_history(turns: list[Turn]) -> None:
             continue
         if unanswered:
             break
-        if turn.role == "assistant" and not (turn.text or turn.tool_calls or turn.paused or turn.signed):
-            raise Refusal(400, "An assistant message must have content or tool calls.")
+        has_content = turn.text or turn.tool_calls or turn.paused or turn.signed
+        if turn.role == "assistant" and not (has_content or (turn.reasoning and turn is turns[-1])):
+            raise Refusal(400, EMPTY_TURN)
         unanswered = [call.id for call in turn.tool_calls]
     if unanswered:
         raise Refusal(400, f"Each tool call must be followed by its result; none came for {unanswered}.")

@@ -6,6 +6,8 @@ from typing import TypeAlias
 
 
 class FaultKind(StrEnum):
+    """The name of a fault. Its lower-case string will do as well; docs/testing.md describes each."""
+
     # Part of the reply, then:
     RESET = auto()
     CLOSE = auto()

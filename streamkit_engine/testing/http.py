@@ -4,9 +4,10 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar, Protocol
 from urllib.parse import parse_qsl, unquote
+
+import msgspec
 
 from .conversation import Refusal
 from .transport import Transport
@@ -19,33 +20,45 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 def dump(value: Any) -> bytes:
     """JSON in raw UTF-8, except that a lone surrogate is escaped."""
-    return _encode(value).encode(errors="backslashreplace")
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:  # msgspec is many times faster, but refuses lone surrogates
+        return _encode(value).encode(errors="backslashreplace")
 
 
-@dataclass
+def _load(body: bytes) -> Any:
+    try:
+        return msgspec.json.decode(body)
+    except ValueError:  # likewise
+        return json.loads(body)
+
+
 class HTTPRequest:
-    method: str
-    target: str
-    headers: dict[str, str]
-    body: bytes = b""
+    __slots__ = ("_json", "body", "headers", "method", "path", "target")
 
-    @cached_property
-    def path(self) -> str:
-        return unquote(self.target.partition("?")[0])
+    def __init__(self, method: str, target: str, headers: dict[str, str]) -> None:
+        self.method = method
+        self.target = target
+        self.path = unquote(target.partition("?")[0])
+        self.headers = headers
+        self.body = b""
+        self._json: dict[str, Any] | None = None
 
-    @cached_property
+    @property
     def query(self) -> dict[str, str]:
         return dict(parse_qsl(self.target.partition("?")[2], keep_blank_values=True))
 
-    @cached_property
+    @property
     def json(self) -> dict[str, Any]:
-        try:
-            body = json.loads(self.body or b"{}")
-        except (ValueError, RecursionError) as error:
-            raise Refusal(400, f"The body is not valid JSON: {error}.") from error
-        if not isinstance(body, dict):
-            raise Refusal(400, "The body must be a JSON object.")
-        return body
+        if self._json is None:
+            try:
+                body = _load(self.body or b"{}")
+            except (ValueError, RecursionError) as error:
+                raise Refusal(400, f"The body is not valid JSON: {error}.") from error
+            if not isinstance(body, dict):
+                raise Refusal(400, "The body must be a JSON object.")
+            self._json = body
+        return self._json
 
 
 @dataclass(eq=False, slots=True)

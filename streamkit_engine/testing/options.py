@@ -12,6 +12,7 @@ MAX_TOKENS = 1_000_000
 
 CHOICES: dict[str, tuple[str | None, ...]] = {
     "prefill": ("continue", "echo", "ignore", "refuse"),
+    "reasoning_prefill": ("refuse", "continue", "echo", "ignore", "close"),
     "limit_window": ("bucket", "fixed"),
     "limit_headers": (None, "openai", "anthropic"),
 }
@@ -23,6 +24,7 @@ _RANGES = {
     "slow_start_delay": (0, 1_000_000),
     "slow_start_rate": (0, 1),
     "fault_rate": (0, 1),
+    "invalid_output_rate": (0, 1),
     "port": (0, 65535),
     "max_concurrent_streams": (1, 1_000_000),
 }
@@ -47,6 +49,7 @@ class Options:
     tokens: int = 50
     reasoning_tokens: int = 0
     tool_steps: int = 0
+    invalid_output_rate: float = 0.0
     reply: Callable[[Request], Reply | str | None] | None = None
 
     # How fast
@@ -54,9 +57,12 @@ class Options:
     first_token_delay: float = 0.0
     slow_start_rate: float = 0.0
     slow_start_delay: float = 2.0
+    max_running: int | None = None
+    prefix_cache: bool = False
 
     # Continuing
     prefill: Literal["continue", "echo", "ignore", "refuse"] = "continue"
+    reasoning_prefill: Literal["refuse", "continue", "echo", "ignore", "close"] = "refuse"
     ignore_last_event_id: bool = False
     background_expired: bool = False
 
@@ -91,7 +97,13 @@ class Options:
         for name, (low, high) in _RANGES.items():
             if not low <= (value := getattr(self, name)) <= high:
                 raise ValueError(f"{name} must be from {low} to {high:,}, not {value!r}")
-        for name in ("tokens_per_second", "request_limit", "token_limit", "max_faults_in_a_row"):
+        for name in (
+            "tokens_per_second",
+            "request_limit",
+            "token_limit",
+            "max_faults_in_a_row",
+            "max_running",
+        ):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ValueError(f"{name} must be above zero, not {value!r}")
         if self.key_file and not self.cert_file:

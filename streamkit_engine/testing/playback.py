@@ -31,6 +31,7 @@ class Script:
     deltas: int
     first_due: float
     interval: float
+    in_background: bool = False
 
 
 def cut_point(fault: Fault | None, deltas: int) -> int:
@@ -56,6 +57,8 @@ class Playback:
         self._transport = connection.transport
         self.script = script
         self.record = record
+        self.queued = False
+        """It sends its headers, and then waits for `leave_queue`."""
         self._fault = fault if fault and fault.kind in CUTS else None
         self._pacer = pacer
         self._on_end = on_end
@@ -67,9 +70,29 @@ class Playback:
         self._ended = False
 
     def start(self, headers: dict[str, str]) -> None:
+        script, framing, headers = self.script, self._framing, self._framing.headers | headers
+        if self._fits_one_write():
+            self.record.tokens_sent = script.deltas
+            self._release()
+            self.connection.begin(headers, b"".join(map(framing.encode, script.steps)), end=True)
+            return
         self.connection.on_lost = self._release
-        self.connection.begin(self._framing.headers | headers, self._framing.encode(next(self.script.steps)))
-        self._play()
+        self.connection.begin(headers, framing.encode(next(script.steps)))
+        if not self.queued:
+            self._play()
+
+    def _fits_one_write(self) -> bool:
+        script = self.script
+        plain = not (self._fault or script.generation.quirks or self.queued or self._interval)
+        return plain and script.deltas <= _UNPACED_BATCH and script.first_due <= monotonic()
+
+    def leave_queue(self) -> None:
+        self.queued = False
+        self.script.first_due += monotonic() - self.record.time
+        self._due = self.script.first_due
+        self._pacer.call_at(
+            self._due, self._send
+        )  # never at once: each ending would start the next within it
 
     def _play(self) -> None:
         self._due = self.script.first_due + self.record.tokens_sent * self._interval

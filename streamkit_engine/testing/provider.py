@@ -2,25 +2,27 @@
 
 import re
 from collections import OrderedDict
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from time import monotonic
-from typing import TypeVar
+from typing import Literal, TypeVar, get_args
 
 from . import answers, schedule
 from .background import BackgroundRun
+from .cache import PrefixCache
 from .connections import Connections
 from .conversation import Refusal, Request
+from .exchange import Exchange
 from .faults import CUTS, QUIRKS, Fault, FaultKind
-from .formats import format_for
+from .formats import format_for, model_list
 from .formats.base import Format
 from .formats.openai_responses import OpenAIResponses, response_id
 from .http import Channel, HTTPRequest, dump
 from .limits import Limits, retry_after_headers
 from .options import Options
-from .pacer import Pacer
 from .playback import Playback, Script, cut_point, simulated_refusal
 from .records import RecordedRequest, Statistics
 from .seeding import digest
+from .stage import Stage
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -33,23 +35,9 @@ _CONTROLS = {
     ("POST", "/disrupt"): '{"how": "goaway", "connection": 1}',
 }
 """The paths for whoever runs the simulator, each with an example of its body."""
-_HTML = b"<!DOCTYPE html>\n<html><body><h1>Please sign in to the network</h1></body></html>\n"
 
-
-@dataclass
-class _Exchange:
-    channel: Channel
-    http: HTTPRequest
-    record: RecordedRequest
-    headers: dict[str, str] = field(default_factory=dict)
-
-    def respond(self, status: int, body: bytes) -> None:
-        self.record.status = status
-        self.channel.respond(status, body, self.headers)
-
-    def refuse(self, refusal: Refusal, *, status: int | None = None) -> None:
-        format = format_for(self.http.path) or Format
-        self.respond(status or refusal.status, dump(format.error(refusal)))
+Outage = Literal["503", "reset", "cut"]
+_CUT_AFTER_FIRST_TOKEN = Fault(FaultKind.RESET, after=1)
 
 
 class Provider:
@@ -60,36 +48,36 @@ class Provider:
         self._counts = Statistics()
         self.connections = Connections(options, self._counts, self._handle)
         self._limits = Limits(options, monotonic())
-        self._pacer = Pacer()
-        self._playing: set[Playback] = set()
+        self._stage = Stage(options.max_running, self._counts)
+        self._cache = PrefixCache() if options.prefix_cache else None
         self._attempts: OrderedDict[int, int] = OrderedDict()
         self._runs: OrderedDict[str, BackgroundRun] = OrderedDict()
         self._outage_until = 0.0
-        self._outage_resets = False
+        self._outage: Outage = "503"
 
     def statistics(self) -> Statistics:
-        counts = self._counts
-        running = sum(map(self._tokens_generated, self._playing))
+        counts, stage = self._counts, self._stage
         return replace(
             counts,
-            tokens_generated=counts.tokens_generated + running,
-            streams_open=len(self._playing),
-            max_lag=self._pacer.max_lag,
+            tokens_generated=counts.tokens_generated + stage.tokens_of_open_replies(),
+            streams_open=len(stage.open),
+            streams_queued=len(stage.queued),
+            max_lag=stage.pacer.max_lag,
             requests_per_prompt=dict(counts.requests_per_prompt),
         )
 
-    def outage(self, seconds: float, how: str = "503") -> None:
-        if how not in ("503", "reset"):
-            raise ValueError(f"how must be '503' or 'reset', not {how!r}")
-        self._outage_until, self._outage_resets = monotonic() + seconds, how == "reset"
-        for playback in list(self._playing) if seconds > 0 else ():
+    def outage(self, seconds: float, how: Outage = "503") -> None:
+        if how not in get_args(Outage):
+            raise ValueError(f"how must be one of {get_args(Outage)}, not {how!r}")
+        self._outage_until, self._outage = monotonic() + seconds, how
+        for playback in list(self._stage.open) if seconds > 0 else ():
             playback.cut()
 
     def _handle(self, channel: Channel, http: HTTPRequest) -> None:
         record = RecordedRequest(
             http.method, http.target, http.headers, monotonic(), channel.link.number, channel.version
         )
-        exchange = _Exchange(channel, http, record)
+        exchange = Exchange(channel, http, record)
         try:
             if (http.method, http.path) in _CONTROLS:
                 self._control(exchange)
@@ -102,7 +90,7 @@ class Provider:
             exchange.headers["x-should-retry"] = "false"
             exchange.refuse(Refusal(500, f"The simulator failed: {error!r}"))
 
-    def _control(self, exchange: _Exchange) -> None:
+    def _control(self, exchange: Exchange) -> None:
         http = exchange.http
         self.connections.discount(exchange.channel.link)
         try:
@@ -114,16 +102,16 @@ class Provider:
             raise Refusal(400, f"Send {_CONTROLS[http.method, http.path]}: {error}") from error
         exchange.respond(200, dump(asdict(self.statistics())))
 
-    def _serve(self, exchange: _Exchange) -> None:
+    def _serve(self, exchange: Exchange) -> None:
         http, record = exchange.http, exchange.record
         exchange.channel.link.served = True
         self._counts.requests += 1
         if self._options.record:
             self.requests.append(record)
         record.body = http.json
-        if record.time < self._outage_until:
+        if record.time < self._outage_until and self._outage != "cut":
             self._counts.refusals += 1
-            if not self._outage_resets:
+            if self._outage == "503":
                 raise simulated_refusal(503)
             exchange.channel.link.transport.reset()
             return
@@ -133,6 +121,9 @@ class Provider:
             self._generate(exchange, format(http, self._options))
         elif (match := _BACKGROUND_PATH.search(http.path)) and http.method == ("POST" if match[2] else "GET"):
             self._revisit(exchange, match[1])
+        elif http.method == "GET" and http.path.endswith("/models"):
+            names = ["simulated"] if self._options.models is None else list(self._options.models)
+            exchange.respond(200, dump(model_list(http, names)))
         else:
             raise Refusal(404, f"Invalid URL ({http.method} {http.path})")
 
@@ -145,7 +136,7 @@ class Provider:
             key = next(filter(None, offered), None)
             raise Refusal(401, f"Incorrect API key provided: {key}." if key else "No API key was provided.")
 
-    def _generate(self, exchange: _Exchange, format: Format) -> None:
+    def _generate(self, exchange: Exchange, format: Format) -> None:
         options, request, now = self._options, format.request, exchange.record.time
         self._identify(exchange, request)
         if (
@@ -158,13 +149,18 @@ class Provider:
         format.adapt(generation)
         self._admit(exchange, generation.input_tokens + generation.output_tokens)
         fault = self._begin_attempt(exchange, request)
-        if fault and self._fail_early(exchange, fault):
+        if fault and exchange.fail_early(fault):
             return
+        self._counts.input_tokens += generation.input_tokens
+        if self._cache:
+            generation.cached_tokens = self._cache.read(request)
+            self._counts.cached_tokens += generation.cached_tokens
         background = isinstance(format, OpenAIResponses) and bool(request.body.get("background"))
         self._distort(generation, fault, rewording=not background)
         first_due = now + schedule.first_token_delay(options, request)
         interval = 1 / options.tokens_per_second if options.tokens_per_second else 0
-        script = Script(format, generation, format.steps(generation), generation.deltas, first_due, interval)
+        steps = format.steps(generation)
+        script = Script(format, generation, steps, generation.deltas, first_due, interval, background)
         streamed = request.stream and not (fault and fault.kind == FaultKind.NOT_STREAMED)
         if background or not streamed:
             self._counts.tokens_generated += generation.deltas
@@ -180,7 +176,7 @@ class Provider:
             exchange.record.tokens_sent = generation.deltas
             exchange.respond(200, dump(format.whole(generation)))
 
-    def _revisit(self, exchange: _Exchange, id: str) -> None:
+    def _revisit(self, exchange: Exchange, id: str) -> None:
         """Cancel, poll or rejoin a background response."""
         http, now = exchange.http, exchange.record.time
         if (run := self._runs.get(id)) is None:
@@ -198,7 +194,7 @@ class Provider:
             raise Refusal(400, "starting_after must be a sequence number.")
         self._identify(exchange, run.format.request)
         fault = self._begin_attempt(exchange, run.format.request)
-        if not (fault and self._fail_early(exchange, fault)):
+        if not (fault and exchange.fail_early(fault)):
             script = run.replay(int(cursor))
             script.generation = replace(script.generation, quirks=self._quirks(fault))
             self._play(exchange, script, fault)
@@ -208,11 +204,11 @@ class Provider:
         if run.cancelled_at is None and (unmade := run.script.deltas - run.generated(now)):
             run.cancelled_at = now
             self._counts.tokens_generated -= unmade
-            for playback in list(self._playing):
+            for playback in list(self._stage.open):
                 if playback.script.generation.id == run.script.generation.id:
                     playback.end()
 
-    def _identify(self, exchange: _Exchange, request: Request) -> None:
+    def _identify(self, exchange: Exchange, request: Request) -> None:
         prompt = exchange.record.prompt = request.prompt
         request.is_probe = "x-streamkit-probe" in exchange.http.headers
         request.attempt = self._attempts.get(hash(prompt), 0) + 1
@@ -220,7 +216,7 @@ class Provider:
             per_prompt = self._counts.requests_per_prompt
             per_prompt[prompt] = per_prompt.get(prompt, 0) + 1
 
-    def _admit(self, exchange: _Exchange, tokens: int) -> None:
+    def _admit(self, exchange: Exchange, tokens: int) -> None:
         now = exchange.record.time
         wait = self._limits.admit(tokens, now)
         exchange.headers |= self._limits.headers(now)
@@ -230,8 +226,12 @@ class Provider:
                 exchange.headers |= retry_after_headers(wait)
             raise simulated_refusal(429)
 
-    def _begin_attempt(self, exchange: _Exchange, request: Request) -> Fault | None:
+    def _begin_attempt(self, exchange: Exchange, request: Request) -> Fault | None:
         """Only now is the attempt counted, so that a refused request uses up no scripted fault."""
+        if exchange.record.time < self._outage_until:
+            self._counts.refusals += 1
+            exchange.record.fault = FaultKind.RESET
+            return _CUT_AFTER_FIRST_TOKEN
         self._remember(self._attempts, hash(request.prompt), request.attempt)
         if fault := schedule.choose_fault(self._options, request):
             exchange.record.fault = FaultKind(fault.kind)
@@ -243,32 +243,6 @@ class Provider:
         table.move_to_end(key)
         if len(table) > _REMEMBERED and not self._options.record:
             table.popitem(last=False)
-
-    def _fail_early(self, exchange: _Exchange, fault: Fault) -> bool:
-        """Commit the fault if it is one that takes the place of the reply."""
-        exchange.headers |= retry_after_headers(fault.retry_after)
-        match fault.kind:
-            case FaultKind.STATUS:
-                exchange.refuse(simulated_refusal(fault.status or 500))
-            case FaultKind.QUOTA:
-                message = "You exceeded your current quota. (simulated)"
-                exchange.refuse(Refusal(fault.status or 429, message, code="insufficient_quota"))
-            case FaultKind.ERROR_BODY:
-                exchange.refuse(simulated_refusal(fault.status or 500), status=200)
-            case FaultKind.HTML_BODY:
-                exchange.headers["content-type"] = "text/html"
-                exchange.respond(fault.status or 200, _HTML)
-            case FaultKind.EMPTY_BODY:
-                exchange.headers["content-type"] = "text/event-stream"
-                exchange.respond(fault.status or 200, b"")
-            case FaultKind.REDIRECT:
-                exchange.headers["location"] = fault.location or exchange.http.target
-                exchange.respond(fault.status or 307, b"")
-            case FaultKind.STALE_CONNECTION:
-                exchange.channel.refuse()
-            case _:
-                return False
-        return True
 
     def _quirks(self, fault: Fault | None) -> frozenset[str]:
         return QUIRKS.intersection([*self._options.quirks, fault and fault.kind])
@@ -282,17 +256,8 @@ class Provider:
         if fault and rewording and fault.kind == FaultKind.SHORTER_RETRY:
             answers.run_on(generation)
 
-    def _play(self, exchange: _Exchange, script: Script, fault: Fault | None) -> None:
+    def _play(self, exchange: Exchange, script: Script, fault: Fault | None) -> None:
         exchange.record.status = 200
-        playback = Playback(exchange.channel, script, fault, exchange.record, self._pacer, self._played)
-        self._playing.add(playback)
-        self._counts.peak_streams = max(self._counts.peak_streams, len(self._playing))
-        playback.start(exchange.headers)
-
-    def _played(self, playback: Playback) -> None:
-        self._playing.remove(playback)
-        self._counts.tokens_generated += self._tokens_generated(playback)
-
-    def _tokens_generated(self, playback: Playback) -> int:
-        """A background run is counted once, when it starts, however often it is replayed."""
-        return 0 if response_id(playback.script.generation) in self._runs else playback.record.tokens_sent
+        stage = self._stage
+        playback = Playback(exchange.channel, script, fault, exchange.record, stage.pacer, stage.ended)
+        stage.play(playback, exchange.headers)

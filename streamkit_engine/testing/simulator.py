@@ -8,12 +8,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing
 from importlib.util import find_spec
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from . import answers
 from .connections import Disruption
 from .options import PROFILES, Options
-from .provider import Provider
+from .provider import Outage, Provider
 from .records import RecordedRequest, Statistics
 from .transport import Listener
 
@@ -57,15 +57,23 @@ class Simulator:
         """The requests so far, oldest first. Empty with `record=False`."""
         return list(self._provider.requests)
 
-    def answer(self, prompt: str) -> str:
-        """The right text for `prompt`, unless a `reply` function says otherwise."""
-        return "".join(answers.answer(self._options, prompt))
+    def answer(self, prompt: str, schema: Any = None) -> str:
+        """The right text for `prompt`, unless a `reply` function says otherwise.
+
+        Give the JSON `schema` too if the request asks for one.
+        """
+        return "".join(answers.answer_fitting(self._options, prompt, schema))
 
     def statistics(self) -> Statistics:
+        """The counts so far. They can still be read after the simulator has stopped."""
         return self._call(self._provider.statistics)
 
-    def outage(self, seconds: float, how: Literal["503", "reset"] = "503") -> None:
-        """Cut the running streams and turn every request away for `seconds`. Zero ends an outage."""
+    def outage(self, seconds: float, how: Outage = "503") -> None:
+        """Cut the running streams and fail every request for `seconds`. Zero ends an outage.
+
+        `503` answers with that status, `reset` drops the connection, and `cut` lets each reply start and
+        resets it after its first token.
+        """
         self._call(lambda: self._provider.outage(seconds, how))
 
     def disrupt(self, how: Disruption, connection: int | None = None, seconds: float | None = None) -> None:

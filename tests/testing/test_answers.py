@@ -35,6 +35,11 @@ def test_token_limit(simulator, format, reason):
     assert f':"{reason}"'.encode() in data
 
 
+@pytest.mark.parametrize("limit", [3, 50, 80])
+def test_ignore_eos_fills_the_token_limit(simulator, limit):
+    assert len(deltas(ask(simulator(), max_tokens=limit, ignore_eos=True).data)) == limit
+
+
 @pytest.mark.parametrize("format", PROVIDERS)
 def test_prefill_continues_from_any_character(simulator, format):
     sim = simulator(tokens=8)

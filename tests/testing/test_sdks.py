@@ -1,14 +1,20 @@
 """The real SDKs accept what the simulator says, and it accepts what they send back."""
 
 import json
+import math
+import re
 
 import anthropic
 import openai
 import pytest
+from openai.types.responses import ResponseStreamEvent
+from pydantic import TypeAdapter
 
 from streamkit_engine.testing import Reply, ToolCall
+from tests.testing.wire import ask, events, fetch
 
 HI = [{"role": "user", "content": "hi"}]
+LOGPROBS = "message.output_text.logprobs"
 SCHEMA = {"type": "object", "properties": {"to": {"type": "string"}, "amount": {"type": "integer"}}}
 ARGS = [{"to": "hi/0", "amount": 12500}, {"to": "hi/1", "amount": 12501}]
 
@@ -151,3 +157,68 @@ def test_background_response_expires_and_is_cancelled(simulator):
         assert client.responses.retrieve(id).status == "in_progress"
         assert client.responses.cancel(id).status == "cancelled"
     assert (sim.statistics().cancellations, sim.statistics().tokens_generated) == (1, 0)
+
+
+def test_replies_have_every_field_that_the_sdks_require(simulator):
+    sim = simulator(tokens=3, reasoning_tokens=2, tool_steps=1)
+    tools = [{"type": "function", "name": "pay", "parameters": SCHEMA}]
+    for offered in ([], tools):
+        sent = events(ask(sim, format="responses", tools=offered, include=[LOGPROBS]).data)
+        TypeAdapter(list[ResponseStreamEvent]).validate_python(sent)
+        assert {"completed_at", "truncation", "top_p", "reasoning"} <= sent[-1]["response"].keys()
+    whole = json.loads(ask(sim, format="anthropic", stream=False).data)
+    assert anthropic.types.Message.model_validate(whole).usage.output_tokens_details.thinking_tokens == 2
+
+
+@pytest.mark.parametrize(
+    ("format", "choice", "called"),
+    [
+        ("chat", {"tool_choice": "required"}, "first"),
+        ("chat", {"tool_choice": {"type": "function", "function": {"name": "second"}}}, "second"),
+        ("responses", {"tool_choice": {"type": "function", "name": "second"}}, "second"),
+        ("anthropic", {"tool_choice": {"type": "any"}}, "first"),
+        ("anthropic", {"tool_choice": {"type": "none"}}, None),
+        ("gemini", {"toolConfig": {"functionCallingConfig": {"mode": "ANY"}}}, "first"),
+    ],
+)
+def test_tool_choice_is_obeyed(simulator, format, choice, called):
+    def declared(name):
+        tool = {"name": name, "input_schema": SCHEMA}
+        return {"type": "function", "function": tool, "functionDeclarations": [tool], **tool}
+
+    sim = simulator(tool_steps=0 if called else 1)
+    data = ask(sim, format=format, tools=[declared("first"), declared("second")], **choice).data
+    calls = [event for event in events(data) if "response" not in event]  # which repeats the tools offered
+    assert set(re.findall("'name': '(first|second)'", str(calls))) == ({called} if called else set())
+
+
+def test_logprobs_agree_in_every_format(simulator):
+    sim = simulator(tokens=9, reasoning_tokens=2)
+    with openai_client(sim) as client:
+        asking = {"model": "m", "messages": HI, "logprobs": True, "top_logprobs": 3}
+        whole = client.chat.completions.create(**asking).choices[0].logprobs.content
+        with client.chat.completions.stream(**asking) as stream:
+            assert stream.get_final_completion().choices[0].logprobs.content == whole
+        with client.responses.stream(model="m", input="hi", include=[LOGPROBS], top_logprobs=3) as stream:
+            streamed = [event.logprobs[0] for event in stream if event.type == "response.output_text.delta"]
+            final = stream.get_final_response().output[-1].content[0].logprobs
+        assert client.chat.completions.create(model="m", messages=HI).choices[0].logprobs is None
+    right = [(entry.token, entry.logprob) for entry in whole]
+    assert "".join(token for token, _ in right) == sim.answer("hi")
+    assert right == [(each.token, each.logprob) for each in streamed] == [(e.token, e.logprob) for e in final]
+    for entry in whole:
+        assert len(entry.top_logprobs) == 3 and bytes(entry.bytes).decode() == entry.token
+        assert 0.5 < sum(math.exp(each.logprob) for each in entry.top_logprobs) < 1
+    sent = events(ask(sim, format="gemini", generationConfig={"responseLogprobs": True, "logprobs": 2}).data)
+    results = [event["candidates"][0].get("logprobsResult") for event in sent]
+    assert [tuple(result["chosenCandidates"][0].values()) for result in results if result] == right
+    assert ask(sim, logprobs=True, top_logprobs=21).status == 400
+
+
+def test_the_list_of_models(simulator):
+    sim = simulator(models=["a", "b"])
+    with openai_client(sim) as one, anthropic_client(sim) as other:
+        assert [model.id for model in one.models.list()] == ["a", "b"]
+        assert [model.display_name for model in other.models.list()] == ["a", "b"]
+    assert json.loads(fetch(simulator(), "/v1beta/models").data)["models"][0]["name"] == "models/simulated"
+    assert fetch(simulator(api_key="key"), "/v1/models").status == 401

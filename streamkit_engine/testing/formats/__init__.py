@@ -1,5 +1,8 @@
 """The wire formats, each of which reads a request and renders a reply."""
 
+from typing import Any
+
+from ..http import HTTPRequest
 from .anthropic import Anthropic
 from .base import Format
 from .gemini import Gemini
@@ -18,4 +21,14 @@ _BY_PATH_ENDING: dict[str, type[Format]] = {
 
 
 def format_for(path: str) -> type[Format] | None:
-    return next((format for ending, format in _BY_PATH_ENDING.items() if path.endswith(ending)), None)
+    for ending, format in _BY_PATH_ENDING.items():
+        if path.endswith(ending):
+            return format
+    return None
+
+
+def model_list(http: HTTPRequest, names: list[str]) -> dict[str, Any]:
+    """OpenAI and Anthropic list their models at the same path, so only a header tells which is meant."""
+    if "anthropic-version" in http.headers:
+        return Anthropic.models(names)
+    return (Gemini if http.path.endswith("/v1beta/models") else Format).models(names)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..answers import Generation
 from ..conversation import Refusal, Request, ToolCall, Turn
-from .base import SLOT, Format, Steps, event, fill, in_steps, parsed_arguments, sign, text_of
+from .base import SLOT, Format, Steps, event, fill, in_steps, parsed_arguments, schema_of, sign, text_of
 
 _STOP_REASONS = {
     "stop": "end_turn",
@@ -22,6 +22,7 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     529: "overloaded_error",
 }
+_DIRECT = {"type": "direct"}
 # For each kind of block: the type of its deltas, their field, and the block's fields when it starts.
 _STREAMED: dict[str, tuple[str, str, dict[str, Any]]] = {
     "thinking": ("thinking_delta", "thinking", {"thinking": "", "signature": ""}),
@@ -47,8 +48,17 @@ class Anthropic(Format):
         tools = {
             tool["name"]: tool["input_schema"] for tool in body.get("tools") or () if "input_schema" in tool
         }
+        choice = body.get("tool_choice") or {"type": "auto"}
         request = Request(
-            "anthropic", body, body["model"], turns, tools, body["max_tokens"], bool(body.get("stream"))
+            "anthropic",
+            body,
+            body["model"],
+            turns,
+            tools,
+            body["max_tokens"],
+            bool(body.get("stream")),
+            tool_choice=choice.get("name") or {"any": "required"}.get(choice["type"], choice["type"]),
+            schema=schema_of((body.get("output_config") or {}).get("format") or body.get("output_format")),
         )
         if request.prefix and not request.told_to_continue:
             if request.prefix[-1].isspace():
@@ -74,10 +84,21 @@ class Anthropic(Format):
             "type": "message",
             "role": "assistant",
             "content": content,
-            "stop_reason": stop_reason,
-            "stop_sequence": None,
-            "usage": _usage(generation, output_tokens),
+            **_stop(stop_reason),
+            "usage": {
+                **_usage(generation, output_tokens),
+                "cache_creation": {"ephemeral_5m_input_tokens": 0, "ephemeral_1h_input_tokens": 0},
+                "service_tier": "standard",
+                "inference_geo": None,
+            },
         }
+
+    @classmethod
+    def models(cls, names: list[str]) -> dict[str, Any]:
+        alike = {"type": "model", "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
+        listed = [{"id": name, "display_name": name, **alike} for name in names]
+        first, last = (names[0], names[-1]) if names else (None, None)
+        return {"data": listed, "has_more": False, "first_id": first, "last_id": last}
 
     @classmethod
     def error(cls, refusal: Refusal) -> dict[str, Any]:
@@ -87,7 +108,7 @@ class Anthropic(Format):
         error: dict[str, Any] = {"type": kind, "message": refusal.message}
         if refusal.code == "insufficient_quota":
             error["details"] = {"error_code": "enforced_spend_limit_reached"}
-        return {"type": "error", "error": error}
+        return {"type": "error", "error": error, "request_id": None}
 
     def error_event(self, refusal: Refusal) -> bytes:
         return event(self.error(refusal), named=True)
@@ -122,19 +143,21 @@ def _blocks(generation: Generation) -> Iterator[tuple[dict[str, Any], list[str]]
     if thinking := "".join(generation.reasoning):
         yield {"type": "thinking", "thinking": thinking, "signature": sign(thinking)}, generation.reasoning
     if generation.text:
-        yield {"type": "text", "text": "".join(generation.text)}, generation.text
+        yield {"type": "text", "text": "".join(generation.text), "citations": None}, generation.text
     for call in generation.calls:
         block = {
             "type": "tool_use",
             "id": call.id,
             "name": call.name,
             "input": parsed_arguments(call.arguments),
+            "caller": _DIRECT,
         }
         yield block, call.fragments
     if generation.finish_reason == "pause_turn":
         # A real turn pauses on a tool that the provider runs, which is what tells it from a prefill.
         id = f"srvtoolu_{generation.id[:24]}"
-        yield {"type": "server_tool_use", "id": id, "name": "web_search", "input": {"query": "more"}}, []
+        search = {"name": "web_search", "input": {"query": "more"}, "caller": _DIRECT}
+        yield {"type": "server_tool_use", "id": id, **search}, []
 
 
 def _parts(generation: Generation) -> Iterator[bytes | Iterator[bytes]]:
@@ -146,7 +169,7 @@ def _parts(generation: Generation) -> Iterator[bytes | Iterator[bytes]]:
             delta = {"type": "signature_delta", "signature": signature}
             yield _event("content_block_delta", index=index, delta=delta)
         yield _event("content_block_stop", index=index)
-    stop = {"stop_reason": _stop_reason(generation), "stop_sequence": None}
+    stop = _stop(_stop_reason(generation))
     yield _event("message_delta", delta=stop, usage=_usage(generation, generation.output_tokens))
     yield _event("message_stop")
 
@@ -155,10 +178,16 @@ def _stop_reason(generation: Generation) -> str:
     return _STOP_REASONS.get(generation.finish_reason, generation.finish_reason)
 
 
-def _usage(generation: Generation, output_tokens: int) -> dict[str, int]:
+def _stop(reason: str | None) -> dict[str, Any]:
+    return {"stop_reason": reason, "stop_sequence": None, "stop_details": None, "container": None}
+
+
+def _usage(generation: Generation, output_tokens: int) -> dict[str, Any]:
     return {
-        "input_tokens": generation.input_tokens,
+        "input_tokens": generation.input_tokens - generation.cached_tokens,
         "cache_creation_input_tokens": 0,
-        "cache_read_input_tokens": 0,
+        "cache_read_input_tokens": generation.cached_tokens,
         "output_tokens": output_tokens,
+        "output_tokens_details": {"thinking_tokens": min(len(generation.reasoning), output_tokens)},
+        "server_tool_use": None,
     }

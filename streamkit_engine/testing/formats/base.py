@@ -13,8 +13,12 @@ from ..options import Options
 from ..seeding import digest
 
 DONE = b"data: [DONE]\n\n"
+ANY_OBJECT = {"type": "object", "properties": {"answer": {"type": "string"}}}
+"""What a request for JSON of no particular shape gets."""
 SLOT = "\0slot\0"
 """Stands for a value in a template."""
+
+_QUOTED_SLOT = dump(SLOT)
 
 Steps = Iterator[bytes]
 """What opens the stream; then one item per delta, with any events that lead up to it; then what ends it."""
@@ -60,6 +64,11 @@ class Format(ABC):
             kind = refusal.code or "requests"
         return {"error": {"message": refusal.message, "type": kind, "param": None, "code": code}}
 
+    @classmethod
+    def models(cls, names: list[str]) -> dict[str, Any]:
+        listed = [{"id": name, "object": "model", "created": 0, "owned_by": "simulator"} for name in names]
+        return {"object": "list", "data": listed}
+
     def error_event(self, refusal: Refusal) -> bytes:
         return event(self.error(refusal))
 
@@ -80,13 +89,14 @@ _OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded", 529: "serve
 
 
 def event(data: dict[str, Any], *, named: bool = False) -> bytes:
-    name = b"event: %b\n" % data["type"].encode() if named else b""
-    return b"%bdata: %b\n\n" % (name, dump(data))
+    if named:
+        return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), dump(data))
+    return b"data: %b\n\n" % dump(data)
 
 
 def template(rendered: bytes) -> bytes:
     """Turn an event with `SLOT`s into a pattern for the % operator, which is far cheaper than JSON."""
-    return rendered.replace(b"%", b"%%").replace(dump(SLOT), b"%b")
+    return rendered.replace(b"%", b"%%").replace(_QUOTED_SLOT, b"%b")
 
 
 quote = lru_cache(maxsize=4096)(dump)
@@ -119,6 +129,19 @@ def text_of(content: Any) -> str:
     if isinstance(content, str):
         return content
     return "".join(part.get("text", "") for part in content or ())
+
+
+def schema_of(format: dict[str, Any] | None) -> Any:
+    """The schema in a `response_format`, or in another format's object of that kind."""
+    if not format or format.get("type") not in ("json_schema", "json_object"):
+        return None
+    return format.get("json_schema", format).get("schema", ANY_OBJECT)
+
+
+def openai_tool_choice(choice: str | dict[str, Any] | None) -> str:
+    if isinstance(choice, dict):
+        return str(choice.get("function", choice).get("name", "auto"))
+    return "required" if choice == "any" else choice or "auto"
 
 
 def parsed_arguments(arguments: str) -> Any:

@@ -1,14 +1,16 @@
 """Gemini's generateContent."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from itertools import chain, groupby
 from typing import Any
 
 from ..answers import Generation
 from ..conversation import Refusal, Request, ToolCall, Turn
 from ..http import dump
-from .base import SLOT, Format, Steps, fill, parsed_arguments, sign, text_of
+from ..logprobs import alternatives_wanted, ranking
+from .base import ANY_OBJECT, SLOT, Format, Steps, fill, parsed_arguments, sign, text_of
 
 _FINISH_REASONS = {"stop": "STOP", "tool_calls": "STOP", "length": "MAX_TOKENS", "content_filter": "SAFETY"}
 _STATUSES = {
@@ -42,8 +44,19 @@ class Gemini(Format):
             for tool in body.get("tools") or ()
             for function in tool.get("functionDeclarations", ())
         }
-        max_tokens = (body.get("generationConfig") or {}).get("maxOutputTokens")
-        request = Request("gemini", body, model, turns, tools, max_tokens, stream)
+        config = _camel_cased(body.get("generationConfig") or body.get("generation_config"))
+        request = Request(
+            "gemini",
+            body,
+            model,
+            turns,
+            tools,
+            config.get("maxOutputTokens"),
+            stream,
+            tool_choice=_tool_choice((body.get("toolConfig") or {}).get("functionCallingConfig") or {}),
+            schema=_schema(config),
+            top_logprobs=alternatives_wanted(config.get("responseLogprobs"), config.get("logprobs")),
+        )
         if any(turn.tool_calls and not turn.signed for turn in request.since_prompt):
             raise Refusal(400, "Function call is missing a thought_signature in functionCall parts.")
         return request
@@ -56,12 +69,15 @@ class Gemini(Format):
             generation.calls = [call for call in generation.calls if parsed_arguments(call.arguments)]
 
     def steps(self, generation: Generation) -> Steps:
-        def chunk(part: dict[str, Any], *, last: bool = False) -> bytes:
-            return b"data: %b\r\n\r\n" % dump(self._response(generation, [part], last))
+        def chunk(part: dict[str, Any], scored: Sequence[str] = (), *, last: bool = False) -> bytes:
+            return b"data: %b\r\n\r\n" % dump(self._response(generation, [part], scored, last))
 
         yield b""
         yield from fill(chunk({"text": SLOT, "thought": True}), generation.reasoning)
-        yield from fill(chunk({"text": SLOT}), generation.text)
+        if self.request.top_logprobs is None:
+            yield from fill(chunk({"text": SLOT}), generation.text)
+        else:
+            yield from (chunk({"text": token}, [token]) for token in generation.text)
         yield from map(chunk, _call_parts(generation))
         yield chunk(_text_part(generation, ""), last=True)
 
@@ -71,11 +87,17 @@ class Gemini(Format):
             parts.append({"text": "".join(generation.reasoning), "thought": True})
         if generation.text:
             parts.append(_text_part(generation, "".join(generation.text)))
-        return self._response(generation, [*parts, *_call_parts(generation)], True)
+        return self._response(generation, [*parts, *_call_parts(generation)], generation.text, True)
 
-    def _response(self, generation: Generation, parts: list[dict[str, Any]], last: bool) -> dict[str, Any]:
+    def _response(
+        self, generation: Generation, parts: list[dict[str, Any]], scored: Sequence[str], last: bool
+    ) -> dict[str, Any]:
         candidate: dict[str, Any] = {"content": {"parts": parts, "role": "model"}, "index": 0}
         usage = {"promptTokenCount": generation.input_tokens, "totalTokenCount": generation.input_tokens}
+        if scored and self.request.top_logprobs is not None:
+            candidate["logprobsResult"] = _logprobs(scored, self.request.top_logprobs)
+        if generation.cached_tokens:
+            usage["cachedContentTokenCount"] = generation.cached_tokens
         if last:
             candidate["finishReason"] = _FINISH_REASONS.get(
                 generation.finish_reason, generation.finish_reason
@@ -99,9 +121,45 @@ class Gemini(Format):
             error["details"] = [{"@type": "type.googleapis.com/google.rpc.ErrorInfo", "reason": refusal.code}]
         return {"error": error}
 
+    @classmethod
+    def models(cls, names: list[str]) -> dict[str, Any]:
+        methods = {"supportedGenerationMethods": ["generateContent"]}
+        return {"models": [{"name": f"models/{name}", "displayName": name, **methods} for name in names]}
+
     def error_event(self, refusal: Refusal) -> bytes:
         """Bare JSON, with no `data:` before it."""
         return json.dumps(self.error(refusal), indent=2).encode() + b"\n"
+
+
+def _camel_cased(fields: dict[str, Any] | None) -> dict[str, Any]:
+    """Gemini takes each field in either case."""
+    return {re.sub("_.", lambda at: at[0][1].upper(), name): value for name, value in (fields or {}).items()}
+
+
+def _schema(config: dict[str, Any]) -> Any:
+    formats = config.get("responseFormat") or []
+    schemas = [config.get("responseJsonSchema"), config.get("responseSchema")]
+    schemas += [
+        each.get("text", {}).get("schema") for each in ([formats] if isinstance(formats, dict) else formats)
+    ]
+    otherwise = ANY_OBJECT if config.get("responseMimeType") == "application/json" else None
+    return next((schema for schema in schemas if schema is not None), otherwise)
+
+
+def _tool_choice(config: dict[str, Any]) -> str:
+    mode = config.get("mode", "").upper()
+    if mode == "ANY":
+        return str(next(iter(config.get("allowedFunctionNames") or ()), "required"))
+    return "none" if mode == "NONE" else "auto"
+
+
+def _logprobs(tokens: Sequence[str], count: int) -> dict[str, Any]:
+    ranked = [
+        [{"token": text, "logProbability": logprob} for text, logprob in ranking(token, count)]
+        for token in tokens
+    ]
+    chosen = {"chosenCandidates": [candidates[0] for candidates in ranked]}
+    return {**chosen, "topCandidates": [{"candidates": each} for each in ranked]} if count else chosen
 
 
 def _turns(role: str, parts: list[dict[str, Any]]) -> Iterator[Turn]:

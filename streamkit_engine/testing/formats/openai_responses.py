@@ -8,9 +8,44 @@ from typing import Any
 
 from ..answers import Generation
 from ..conversation import Refusal, Request, ToolCall, Turn
-from .base import SLOT, Format, Steps, event, in_steps, parsed_arguments, quote, sign, template, text_of
+from ..logprobs import alternatives_wanted, in_openai_form
+from .base import (
+    SLOT,
+    Format,
+    Steps,
+    event,
+    in_steps,
+    openai_tool_choice,
+    parsed_arguments,
+    quote,
+    schema_of,
+    sign,
+    template,
+    text_of,
+)
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_LOGPROBS = "message.output_text.logprobs"
+# A response repeats these settings of its request, or else their defaults.
+_SETTINGS: dict[str, Any] = {
+    "background": False,
+    "frequency_penalty": 0,
+    "instructions": None,
+    "max_output_tokens": None,
+    "max_tool_calls": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "presence_penalty": 0,
+    "previous_response_id": None,
+    "prompt_cache_key": None,
+    "safety_identifier": None,
+    "store": True,
+    "temperature": 1,
+    "tool_choice": "auto",
+    "top_logprobs": 0,
+    "top_p": 1,
+    "truncation": "disabled",
+}
 
 
 class OpenAIResponses(Format):
@@ -34,7 +69,13 @@ class OpenAIResponses(Format):
             {function["name"]: function.get("parameters") for function in functions},
             body.get("max_output_tokens"),
             bool(body.get("stream")),
+            tool_choice=openai_tool_choice(body.get("tool_choice")),
+            schema=schema_of((body.get("text") or {}).get("format")),
+            top_logprobs=alternatives_wanted(
+                _LOGPROBS in (body.get("include") or ()), body.get("top_logprobs")
+            ),
         )
+        self._settings = _settings(body)
         return self.require_reasoning(request)
 
     def steps(self, generation: Generation) -> Steps:
@@ -56,8 +97,12 @@ class OpenAIResponses(Format):
         for token, self._sequence_number in zip(tokens, numbers, strict=False):
             yield pattern % (self._sequence_number, quote(token))
 
+    def _scored_deltas(self, numbers: Iterator[int], part: dict[str, Any], **where: Any) -> Iterator[bytes]:
+        for entry in part["logprobs"]:
+            yield self._event(numbers, "output_text.delta", **where, delta=entry["token"], logprobs=[entry])
+
     def _parts(self, generation: Generation, numbers: Iterator[int]) -> Iterator[bytes | Iterator[bytes]]:
-        for index, (item, tokens) in enumerate(_items(generation)):
+        for index, (item, tokens) in enumerate(_items(generation, self.request.top_logprobs)):
             where = {"item_id": item["id"], "output_index": index}
             if item["type"] == "function_call":
                 empty = {**item, "status": "in_progress", "arguments": ""}
@@ -79,8 +124,12 @@ class OpenAIResponses(Format):
                 where[f"{field}_index"] = 0
                 part = item[field][0]
                 yield self._event(numbers, "output_item.added", output_index=index, item=empty)
-                yield self._event(numbers, f"{part_event}.added", **where, part={**part, "text": ""})
-                yield self._deltas(numbers, text_event, tokens, **where, **extra)
+                yield self._event(numbers, f"{part_event}.added", **where, part={**part, "text": "", **extra})
+                if part.get("logprobs"):
+                    yield self._scored_deltas(numbers, part, **where)
+                    extra = {"logprobs": part["logprobs"]}
+                else:
+                    yield self._deltas(numbers, text_event, tokens, **where, **extra)
                 yield self._event(numbers, f"{text_event}.done", **where, text=part["text"], **extra)
                 yield self._event(numbers, f"{part_event}.done", **where, part=part)
             yield self._event(numbers, "output_item.done", output_index=index, item=item)
@@ -91,11 +140,12 @@ class OpenAIResponses(Format):
         reason = _INCOMPLETE.get(generation.finish_reason)
         return {
             **self.unfinished(generation, "incomplete" if reason else "completed"),
+            "completed_at": None if reason else int(time.time()),
             "incomplete_details": {"reason": reason} if reason else None,
-            "output": [item for item, _ in _items(generation)],
+            "output": [item for item, _ in _items(generation, self.request.top_logprobs)],
             "usage": {
                 "input_tokens": generation.input_tokens,
-                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+                "input_tokens_details": {"cached_tokens": generation.cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": generation.output_tokens,
                 "output_tokens_details": {"reasoning_tokens": len(generation.reasoning)},
                 "total_tokens": generation.input_tokens + generation.output_tokens,
@@ -103,29 +153,19 @@ class OpenAIResponses(Format):
         }
 
     def unfinished(self, generation: Generation, status: str) -> dict[str, Any]:
-        body = self.request.body
         return {
             "id": response_id(generation),
             "object": "response",
             "created_at": self._created_at,
+            "completed_at": None,
             "status": status,
-            "background": bool(body.get("background")),
             "error": None,
             "incomplete_details": None,
-            "instructions": body.get("instructions"),
-            "max_output_tokens": self.request.max_tokens,
             "model": self.request.model,
             "output": [],
-            "parallel_tool_calls": True,
-            "previous_response_id": None,
             "service_tier": "default",
-            "store": body.get("store", True),
-            "temperature": body.get("temperature", 1),
-            "text": {"format": {"type": "text"}},
-            "tool_choice": "auto",
-            "tools": body.get("tools") or [],
             "usage": None,
-            "metadata": {},
+            **self._settings,
         }
 
     @cached_property
@@ -140,6 +180,18 @@ class OpenAIResponses(Format):
 
 def response_id(generation: Generation) -> str:
     return f"resp_{generation.id[:50]}"
+
+
+def _settings(body: dict[str, Any]) -> dict[str, Any]:
+    function = {"description": None, "parameters": None, "strict": False}
+    return {
+        **{name: default if body.get(name) is None else body[name] for name, default in _SETTINGS.items()},
+        "reasoning": {"effort": None, "summary": None, **(body.get("reasoning") or {})},
+        "text": {"format": {"type": "text"}, **(body.get("text") or {})},
+        "tools": [
+            function | tool if tool["type"] == "function" else tool for tool in body.get("tools") or ()
+        ],
+    }
 
 
 def _add_item(turns: list[Turn], item: dict[str, Any], *, stored: bool) -> None:
@@ -165,7 +217,7 @@ def _add_item(turns: list[Turn], item: dict[str, Any], *, stored: bool) -> None:
         turn.signed = True
 
 
-def _items(generation: Generation) -> Iterator[tuple[dict[str, Any], list[str]]]:
+def _items(generation: Generation, top_logprobs: int | None) -> Iterator[tuple[dict[str, Any], list[str]]]:
     """Each finished output item, with its deltas."""
     suffix = generation.id[:48]
     item: dict[str, Any]
@@ -177,7 +229,15 @@ def _items(generation: Generation) -> Iterator[tuple[dict[str, Any], list[str]]]
     cut = generation.finish_reason in _INCOMPLETE
     if generation.text:
         status = "incomplete" if cut and not generation.calls else "completed"
-        part = {"type": "output_text", "annotations": [], "logprobs": [], "text": "".join(generation.text)}
+        scores = (
+            [] if top_logprobs is None else [in_openai_form(each, top_logprobs) for each in generation.text]
+        )
+        part = {
+            "type": "output_text",
+            "annotations": [],
+            "logprobs": scores,
+            "text": "".join(generation.text),
+        }
         item = {"id": f"msg_{suffix}", "type": "message", "status": status, "role": "assistant"}
         yield {**item, "content": [part]}, generation.text
     for index, call in enumerate(generation.calls):
