@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from ..adapters.formats.conversation import Conversation
 from ..adapters.formats.format import Body
 from ..errors import ProviderError
-from ..messages import Message
 from ..resume.attempt import LiveAttempt
 from ..resume.joins import JoinKind
 from ..resume.route import Plan, Policy, Route
@@ -19,7 +18,6 @@ from . import exchange
 from .curl.transfer import Request
 from .curl.transport import Transport
 from .endpoint import Endpoint
-from .presets import Prefill
 
 
 class EndpointRoute(Route):
@@ -50,15 +48,8 @@ class EndpointRoute(Route):
         """A reply is going on at the provider, which the next attempt will go back to."""
         return False
 
-    def _body(self, *more: Message) -> Body:
-        return self._endpoint.body([*self._turns, *more], self._params)
-
-    def _prefilled(self, text: str) -> tuple[Body, str | None]:
-        """A body that asks to continue `text`, and the version of the API that takes it."""
-        prefill = self._endpoint.preset.prefill or Prefill()
-        body = {**self._body(Message("assistant", text)), **prefill.body}
-        body[self._endpoint.format.turns_field][-1].update(prefill.message)
-        return body, prefill.version
+    def _body(self) -> Body:
+        return self._endpoint.body(self._turns, self._params)
 
     def _plan(self, join: JoinKind, body: Body, version: str | None = None) -> Plan:
         request = self._endpoint.request(body, version=version)

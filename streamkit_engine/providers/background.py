@@ -16,8 +16,8 @@ from ..resume.joins import JoinKind
 from ..resume.memo import Key
 from ..resume.route import Plan
 from . import exchange
-from .continuing import ContinuingRoute
 from .curl.transfer import Request
+from .routes import ContinuingRoute
 
 _POLL_EVERY = 1.0
 _CANCEL_WITHIN = 5.0

@@ -22,12 +22,12 @@ from ..resume.route import Route, make_policy
 from ..resume.source import Sink, Source
 from ..runtime.json import snapshot
 from .background import BackgroundRoute
-from .continuing import ContinuingRoute
 from .curl.transfer import Connection
 from .curl.transport import Transport
 from .endpoint import Endpoint
 from .pool import Pool, pair_up
 from .probe import probe_prefill
+from .routes import ContinuingRoute
 
 _PREFILL_FINDINGS = {
     JoinKind.PREFILL: "continues",

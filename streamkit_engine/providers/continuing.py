@@ -1,11 +1,18 @@
-"""How a `Client` makes each attempt: afresh, or continuing in the best way that is sure to be right."""
+"""Whether a cut answer can be continued, and with which request.
+
+These are functions of an endpoint, a body in its format and the state so far. It does not matter who wrote
+the body, and it is never changed.
+"""
+
+from typing import NamedTuple
 
 from ..adapters.formats.format import Body, lookup, put
 from ..messages import Message
-from ..resume.attempt import Attempt
 from ..resume.joins import JoinKind
-from ..resume.route import Plan
-from .asking import EndpointRoute, is_refusal
+from ..state import StreamState
+from .curl.transport import Transport
+from .endpoint import Endpoint
+from .presets import Prefill
 from .probe import probe_prefill
 
 _SHORTEST_CONTINUED = 32  # characters; below this a restart costs next to nothing
@@ -15,44 +22,51 @@ _CARRY_ON = (
 )
 
 
-class ContinuingRoute(EndpointRoute):
-    _refused = False
-    """The endpoint would not take a continuation of this stream."""
+class Continuation(NamedTuple):
+    """The request for the rest of an answer."""
 
-    async def plan(self, attempt: Attempt) -> Plan:
-        body, text = self._body(), attempt.text_so_far
-        if not text.strip() or self._refused:
-            return self._plan(JoinKind.RESTART, body)
-        limit = self._endpoint.format.token_limit(body)
-        left = limit[1] - self._sink.state.text_tokens if limit else None
-        join = JoinKind.RESTART if left is not None and left < 1 else await self._how_to_continue(body, text)
-        if join is JoinKind.RESTART:
-            return self._plan(join, body)
-        if join is JoinKind.PROMPT:
-            body, version = self._body(Message("assistant", text), Message("user", _CARRY_ON)), None
-        else:
-            body, version = self._prefilled(text.rstrip())
-        return self._plan(join, put(body, limit[0], left) if limit else body, version)
+    join: JoinKind
+    """How its reply relates to what stands."""
+    body: Body
+    version: str | None = None
+    """The version of the API that takes it, for `Endpoint.request`, if that is not the usual one."""
 
-    async def _how_to_continue(self, body: Body, text: str) -> JoinKind:
-        endpoint, state = self._endpoint, self._sink.state
-        if endpoint.resume == "restart" or not endpoint.format.can_continue(body):
-            return JoinKind.RESTART
-        if endpoint.resume != "auto":
-            return JoinKind.PROMPT if endpoint.resume == "prompt" else JoinKind.UNCHECKED_PREFILL
-        if (
-            endpoint.preset.prefill is None
-            or len(text) < _SHORTEST_CONTINUED
-            or state.reasoning
-            or state.tool_calls
-            or state.attachments
-            or lookup(body, "thinking.type") not in (None, "disabled")  # thinking cannot follow text
-        ):
-            return JoinKind.RESTART
-        return await probe_prefill(self._transport, endpoint) or JoinKind.RESTART
 
-    def recovers(self, plan: Plan, error: BaseException) -> bool:
-        if is_refusal(error) and plan.join.continues:
-            self._refused = True
-            return True
-        return False
+async def continuation(
+    transport: Transport, endpoint: Endpoint, body: Body, state: StreamState
+) -> Continuation | None:
+    """How to get the rest of the answer to `body`, or None if it must be asked afresh.
+
+    It follows the endpoint's `resume` mode, and may first probe the endpoint.
+    """
+    format, text = endpoint.format, state.text
+    if endpoint.resume == "restart" or not text.strip() or not format.can_continue(body):
+        return None
+    if limit := format.token_limit(body):
+        place, left = limit[0], limit[1] - state.text_tokens
+        if left < 1:
+            return None
+        body = put(body, place, left)
+    if endpoint.resume == "prompt":
+        turns = [Message("assistant", text), Message("user", _CARRY_ON)]
+        return Continuation(JoinKind.PROMPT, format.extended(body, turns))
+    join = await _prefill_join(transport, endpoint, body, state)
+    prefill = endpoint.preset.prefill or Prefill()
+    if join is JoinKind.RESTART:
+        return None
+    return Continuation(join, prefill.added_to(body, format, text.rstrip()), prefill.version)
+
+
+async def _prefill_join(transport: Transport, endpoint: Endpoint, body: Body, state: StreamState) -> JoinKind:
+    if endpoint.resume == "prefill":
+        return JoinKind.UNCHECKED_PREFILL
+    if (
+        endpoint.preset.prefill is None
+        or len(state.text) < _SHORTEST_CONTINUED
+        or state.reasoning
+        or state.tool_calls
+        or state.attachments
+        or lookup(body, "thinking.type") not in (None, "disabled")  # thinking cannot follow text
+    ):
+        return JoinKind.RESTART
+    return await probe_prefill(transport, endpoint) or JoinKind.RESTART

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..adapters.formats.format import Body, Format
+from ..messages import Message
+
 
 @dataclass(frozen=True, kw_only=True)
 class Prefill:
@@ -13,6 +16,12 @@ class Prefill:
     body: Mapping[str, Any] = field(default_factory=dict)
     version: str | None = None
     """Replaces the URL's version."""
+
+    def added_to(self, body: Body, format: Format, text: str) -> Body:
+        """A copy of `body` that asks to continue `text`."""
+        body = format.extended(body, [Message("assistant", text)])
+        body[format.turns_field][-1].update(self.message)
+        return {**body, **self.body}
 
 
 @dataclass(frozen=True, kw_only=True)

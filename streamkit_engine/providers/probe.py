@@ -19,6 +19,7 @@ from ..state import StreamState
 from .asking import EndpointRoute, is_refusal
 from .curl.transport import Transport
 from .endpoint import Endpoint
+from .presets import Prefill
 
 _PROMPT = "Count from 1 to 20, separated by commas."
 _PREFIX = "Here goes: 1, 2, 3, 4,"
@@ -32,7 +33,9 @@ class _ProbeRoute(EndpointRoute):
     headers = ("X-Streamkit-Probe: prefill",)  # so that a server's logs can tell it from the user's requests
 
     async def plan(self, attempt: Attempt) -> Plan:
-        return self._plan(JoinKind.RESTART, *self._prefilled(_PREFIX))
+        prefill = self._endpoint.preset.prefill or Prefill()
+        body = prefill.added_to(self._body(), self._endpoint.format, _PREFIX)
+        return self._plan(JoinKind.RESTART, body, prefill.version)
 
 
 async def probe_prefill(transport: Transport, endpoint: Endpoint) -> JoinKind | None:

@@ -85,7 +85,8 @@ async def test_a_cut_at_any_token_gives_the_uncut_text_under_the_same_token_limi
 )
 async def test_auto_restarts_without_a_probe_where_continuing_cannot_help(simulator, preset, params, options):
     sim = simulator(**{"faults": [CUT], **options})
-    assert (await ask(sim, preset, params)).result().text == sim.answer("hi")
+    schema = {"type": "object"} if "response_format" in params else None
+    assert (await ask(sim, preset, params)).result().text == sim.answer("hi", schema)
     assert len(sim.requests) == 2 and sim.requests[0].body == sim.requests[1].body
 
 

@@ -61,10 +61,18 @@ class Format:
 
     def can_continue(self, body: Body) -> bool:
         """Whether the answer to `body` could be carried on by another request."""
-        own_prefill = body[self.turns_field][-1].get("role") in ("assistant", "model")
+        turns = body.get(self.turns_field)
+        if not (isinstance(turns, list) and turns):
+            return False
+        own_prefill = lookup(turns[-1], "role") in ("assistant", "model")
         # `{"type": "text"}` is the default, spelt out.
         constraints = (lookup(body, place) for place in self.constraints)
         return not (own_prefill or any(each and each != {"type": "text"} for each in constraints))
+
+    def extended(self, body: Body, turns: Conversation) -> Body:
+        """A copy of `body` with more turns at its end."""
+        field = self.turns_field
+        return {**body, field: [*body[field], *self.write_turns(turns)[field]]}
 
     def token_limit(self, body: Body) -> tuple[str, int] | None:
         """Where the body limits the answer's length, and to what."""
