@@ -1,4 +1,4 @@
-"""Agents: side effects under dropped connections and kill -9, and CPU per run beside pydantic-ai."""
+"""Agents: side effects under cuts and kill -9, CPU per run beside pydantic-ai, and of validation."""
 
 import argparse
 import asyncio
@@ -19,6 +19,7 @@ from tenacity import stop_after_attempt, wait_fixed
 
 from benchmarks.server import Server
 from streamkit_engine import Agent, Client, Retry, StreamQueue
+from streamkit_engine.agents.output import checked_source
 from streamkit_engine.journal import SQLiteJournal
 
 TOOL_STEPS = 2  # and then the answer: three steps
@@ -178,17 +179,65 @@ def compare_cpu(count: int, rounds: int) -> None:
         )
 
 
+LABEL = '{"label": "billing", "score": 4}'
+LABEL_SCHEMA = {
+    "type": "object",
+    "properties": {"label": {"enum": ["billing", "other"]}, "score": {"type": "integer", "maximum": 5}},
+    "required": ["label", "score"],
+}
+LABEL_PARAMS = {
+    "response_format": {"type": "json_schema", "json_schema": {"name": "label", "schema": LABEL_SCHEMA}}
+}
+
+
+async def cpu_per_row(url: str, count: int, *, checked: bool) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        async with (
+            Client("openai:any", base_url=url, api_key="none") as llm,
+            SQLiteJournal(Path(folder, "journal.db")) as journal,
+        ):
+            started = time.process_time()
+            async with StreamQueue(CONCURRENCY, journal=journal) as queue:
+                streams = [
+                    queue.enqueue(
+                        checked_source(llm, prompt, LABEL_PARAMS)
+                        if checked
+                        else llm.source(prompt, **LABEL_PARAMS)
+                    )
+                    for prompt in prompts(count)
+                ]
+            seconds = time.process_time() - started
+    expected = json.loads(LABEL) if checked else None
+    if any((stream.text, stream.result().output) != (LABEL, expected) for stream in streams):
+        sys.exit("a row has a wrong answer")
+    return seconds / count
+
+
+def compare_validation(count: int, rounds: int) -> None:
+    always_label = f"{{{LABEL}}}".format  # it ignores the request and, unlike a lambda, can be pickled
+    with Server(reply=always_label) as server:
+        samples = [
+            [asyncio.run(cpu_per_row(server.url, count, checked=checked)) for checked in (False, True)]
+            for _ in range(rounds + 1)
+        ]
+    plain, checked = map(statistics.median, zip(*samples[1:], strict=True))  # the first round imports
+    print(
+        f"CPU per short row with a schema and a journal: {plain * 1e6:.0f} µs unchecked, "
+        f"{checked * 1e6:.0f} µs validated ({checked / plain - 1:+.0%})"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a smoke run")
-    parser.add_argument("--only", choices=["kill", "cpu"])
+    parser.add_argument("--only", choices=["kill", "cpu", "validation"])
     parser.add_argument("--victim", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.victim:
         url, folder, count = args.victim
         anyio.run(pay_with_journal, url, Path(folder), int(count))
         return
-    if args.only != "cpu":
+    if args.only in (None, "kill"):
         count, kills = (60, 2) if args.quick else (500, 12)
         found = kill_experiment(count, kills)
         print(
@@ -199,8 +248,10 @@ def main() -> None:
         )
         if found.twice or found.cut or found.unaccounted or found.wrong_answers:
             sys.exit(1)
-    if args.only != "kill":
+    if args.only in (None, "cpu"):
         compare_cpu(*((10, 1) if args.quick else (50, 3)))
+    if args.only in (None, "validation"):
+        compare_validation(*((200, 1) if args.quick else (3000, 7)))
 
 
 if __name__ == "__main__":

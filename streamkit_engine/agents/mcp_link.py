@@ -15,9 +15,11 @@ What becomes of a call:
     anything else                     its outcome is unknown; only a repeatable call is tried once more
 """
 
+import base64
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from logging import WARNING
 from typing import Any, Self, TextIO, cast
 
@@ -52,6 +54,9 @@ _INCONCLUSIVE = (
     *(types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT),
     *(types.INTERNAL_ERROR, types.INVALID_REQUEST, types.PARSE_ERROR),
 )
+_TURNED_AWAY = (400, 401, 403, 404, 413, 429)
+# Of the present task's HTTP requests. The library's errors omit them, but it posts in the caller's context.
+_statuses: ContextVar[list[int]] = ContextVar("statuses")
 
 
 def over_stdio(
@@ -64,23 +69,18 @@ def over_stdio(
 
 @asynccontextmanager
 async def over_http(url: str, headers: dict[str, str]) -> AsyncIterator[Streams]:
-    refusals: list[int] = []
+    async with create_mcp_http_client(headers) as http:
+        http.timeout = (30, None, 30, None)  # reading has no limit but the call's own
+        http.event_hooks["response"].append(_note_status)
+        async with streamable_http_client(
+            url, http_client=http, max_sse_event_size=_LARGEST_EVENT, keep_open_on_network_error=True
+        ) as streams:
+            yield streams
 
-    async def note_refusal(response: Any) -> None:
-        refusals[:] = [response.status_code] if response.is_error else []
 
-    try:
-        async with create_mcp_http_client(headers) as http:
-            http.timeout = (30, None, 30, None)  # reading has no limit but the call's own
-            http.event_hooks["response"].append(note_refusal)
-            async with streamable_http_client(
-                url, http_client=http, max_sse_event_size=_LARGEST_EVENT, keep_open_on_network_error=True
-            ) as streams:
-                yield streams
-    except Exception as error:
-        if not refusals:
-            raise
-        raise ConfigError(f"HTTP {refusals[0]}: {_describe(error)}") from None  # the library omits the status
+async def _note_status(response: Any) -> None:
+    if response.request.method == "POST" and not response.is_redirect:
+        _statuses.get([]).append(response.status_code)
 
 
 class _Session:
@@ -99,6 +99,8 @@ class _Session:
         self.changed.notify()
 
     async def live(self, transport: Transport, start_timeout: float) -> None:
+        statuses: list[int] = []
+        _statuses.set(statuses)
         try:
             with anyio.move_on_after(start_timeout) as starting:
                 async with self._watched(transport) as streams, _client(streams) as client:
@@ -110,7 +112,8 @@ class _Session:
             if starting.cancelled_caught:
                 self.failure = f"it did not list its tools within {start_timeout:g} s"
         except Exception as error:
-            self.failure = _describe(error)
+            status = f"HTTP {statuses[-1]}: " if statuses and statuses[-1] >= 400 else ""
+            self.failure = status + _describe(error)
         finally:
             self.client, self.retired = None, True
             self.started.set()
@@ -151,16 +154,15 @@ async def _list_tools(client: Client) -> list[types.Tool]:
 
 class _NotDelivered(ToolFailed):
     def __init__(self, why: str) -> None:
-        super().__init__(f"Its MCP server cannot be reached, so the tool was not run: {why}")
+        super().__init__(f"Its MCP server did not take the call, so the tool was not run: {why}")
 
 
 class Link(anyio.AsyncContextManagerMixin):
     listed: list[types.Tool]
     """As the first session had them."""
 
-    def __init__(self, name: str, transport: Transport, start_timeout: float, *, is_http: bool) -> None:
+    def __init__(self, name: str, transport: Transport, start_timeout: float) -> None:
         self._name, self._transport, self._start_timeout = name, transport, start_timeout
-        self._is_http = is_http
         self._session: _Session | None = None
 
     @asynccontextmanager
@@ -210,11 +212,14 @@ class Link(anyio.AsyncContextManagerMixin):
         session = await self._ready_session()
         assert session.client
         session.calls += 1
+        statuses: list[int] = []
+        noting = _statuses.set(statuses)
         try:
             result = await session.client.call_tool(name, arguments, progress_callback=cast(Any, report))
         except Exception as error:
-            raise self._judge(error, session) from None
+            raise self._judge(error, statuses, session) from None
         finally:
+            _statuses.reset(noting)
             session.calls -= 1
             session.changed.notify()
         return _value_of(result)
@@ -230,15 +235,18 @@ class Link(anyio.AsyncContextManagerMixin):
             raise _NotDelivered(session.failure)
         return session
 
-    def _judge(self, error: Exception, session: _Session) -> Exception:
+    def _judge(self, error: Exception, statuses: list[int], session: _Session) -> Exception:
         is_lost = isinstance(error, ConnectionClosedError)
         if isinstance(error, SessionNotFoundError) or (is_lost and str(error) in _NEVER_CONNECTED):
             session.retire()
             return _NotDelivered(str(error))
         if isinstance(error, MCPError) and error.code not in _INCONCLUSIVE:
             return ToolFailed(error.message)
-        if is_lost or self._is_http:  # a server that has restarted may not say that it lost our session
+        # An HTTP server that has restarted may not say that it lost our session.
+        if is_lost or statuses:
             session.retire()
+        if len(statuses) == 1 and statuses[0] in _TURNED_AWAY:
+            return _NotDelivered(f"HTTP {statuses[0]}")
         return OutcomeUnknown(f"its MCP server gave no result ({_describe(error)})")
 
 
@@ -269,5 +277,8 @@ def _part(block: Any) -> str | dict[str, Any]:
     if isinstance(content, types.ResourceLink):
         return dumps(content.model_dump(mode="json", by_alias=True, exclude_none=True))
     data = content.blob if isinstance(content, types.BlobResourceContents) else content.data
+    if str(content.mime_type).startswith(("text/", "application/json")):
+        with suppress(ValueError):
+            return base64.b64decode(data).decode()
     unshown = f"[Content of the type {content.mime_type}, which you cannot be shown.]"
     return image_part(content.mime_type, data) or unshown

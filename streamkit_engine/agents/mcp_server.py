@@ -102,7 +102,7 @@ class MCPServer:
             if isinstance(target, str)
             else partial(over_stdio, target, self._env, self._cwd)
         )
-        async with Link(self.name, transport, self._start_timeout, is_http=isinstance(target, str)) as link:
+        async with Link(self.name, transport, self._start_timeout) as link:
             yield self._tools(link)
 
     def _tools(self, link: "Link") -> list[Tool[..., Any]]:

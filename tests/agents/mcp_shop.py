@@ -2,13 +2,16 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import Annotated, Literal
 
 import anyio
+import uvicorn
 from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import BaseModel, Field
+from starlette.responses import Response
 
 server = MCPServer("shop", log_level="CRITICAL")
 
@@ -67,8 +70,24 @@ def die_once() -> str:
     return "survived"
 
 
+def behind_a_gateway(app):
+    """The file `status` says how the next call is answered. With 502, that is after the tool has run."""
+
+    async def gateway(scope, receive, send):
+        if not (Path("status").exists() and (b"mcp-method", b"tools/call") in scope["headers"]):
+            return await app(scope, receive, send)
+        status = int(Path("status").read_text())
+        Path("status").unlink()
+        if status == 502:
+            await app(scope, receive, lambda message: anyio.sleep(0))
+        return await Response(status_code=status)(scope, receive, send)
+
+    return gateway
+
+
 if __name__ == "__main__":
     if sys.argv[1:]:
-        server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
+        app = behind_a_gateway(server.streamable_http_app())
+        uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[1]), log_level="critical")
     else:
         server.run()

@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.agents import kill_experiment
 from streamkit_engine import Agent, StreamState, ToolContext, open_stream, tool
+from streamkit_engine.agents.steps import Step
 from streamkit_engine.batch.result_row import output_row
 from streamkit_engine.journal import SQLiteJournal
 from tests.agents.support import Script, Tape, calling, client, run, until
@@ -51,6 +52,29 @@ async def test_a_crash_after_any_write_repeats_no_call_and_no_step(simulator, pr
             unknown += len(lost)
     assert first_run[0][1] != first_run[1][1]
     assert idempotent or unknown >= 2
+
+
+@pytest.mark.anyio
+async def test_a_run_of_version_1_whose_ids_repeat_carries_on_and_pays_nothing_twice(simulator, monkeypatch):
+    tape, ran, step_of = Tape(), [], Step.of
+
+    async def pay(amount: int):
+        ran.append((amount, len(tape.entries)))
+
+    script = Script(*(calling("pay", "call_0", amount=n) for n in (1, 2, 3)), "Done.")
+    async with client(simulator(reply=script)) as llm:
+        source = Agent(llm, [pay]).source("Pay")
+        with monkeypatch.context() as old:
+            old.setattr("streamkit_engine.agents.run._VERSION", 1)
+            old.setattr(Step, "of", lambda *args: msgspec.structs.replace(step_of(*args), version=1))
+            await run(source, journal=tape)
+        first_run = list(ran)
+        for writes in range(1, len(tape.entries)):
+            ran.clear()
+            stream = await run(source, journal=Tape(tape.entries[:writes]))
+            begun = [amount for amount, written in first_run if written <= writes]
+            assert (stream.text, begun + [amount for amount, _ in ran]) == ("Done.", [1, 2, 3])
+            assert stream.memo["agent"].version == 2
 
 
 @pytest.mark.anyio

@@ -104,11 +104,15 @@ async def test_a_server_over_http_and_its_death(tmp_path):
         assert "secret" not in str(refused.value)
 
         async with ToolRunner([server]) as runner:
+            (tmp_path / "status").write_text("400")
+            assert (await call(runner, "shop_order", **ORDER)).result == "ordered 2"
+            (tmp_path / "status").write_text("502")
+            assert (await call(runner, "shop_order", **ORDER)).error.startswith("Outcome unknown")
             assert (await call(runner, "die_once")).error.startswith("Outcome unknown")
             assert "was not run" in (await call(runner, "shop_order", **ORDER)).error
             with http_shop(tmp_path, port):
                 assert (await call(runner, "shop_order", **ORDER)).result == "ordered 2"
-    assert (acts(tmp_path).count("die_once"), acts(tmp_path).count("order")) == (1, 2)
+    assert (acts(tmp_path).count("die_once"), acts(tmp_path).count("order")) == (1, 4)
 
 
 async def test_a_call_whose_server_dies_is_not_repeated_whatever_its_hints(simulator, tmp_path):
@@ -167,7 +171,10 @@ OLD = [sys.executable, "-c", OLD_SERVER]
 
 async def test_an_older_server_with_pages_odd_names_and_other_content():
     blocks = [
-        {"type": "resource", "resource": {"uri": "file:///a", "text": "Its text."}},
+        {
+            "type": "resource",
+            "resource": {"uri": "file:///a", "mimeType": "text/plain", "blob": "SXRzIHRleHQu"},
+        },
         {"type": "resource_link", "uri": "file:///b", "name": "b"},
         {"type": "audio", "mimeType": "audio/wav", "data": "AAAA"},
     ]
