@@ -36,7 +36,7 @@ from .execution import Executor
 from .history import is_empty
 from .images import Turns, has_images, with_images
 from .step_sink import StepSink
-from .steps import Step, store_step, stored_step, take_back
+from .steps import Step, keep_only, store_step, stored_step, take_back
 from .toolbox import Toolbox
 
 MAX_STEPS = 20
@@ -96,7 +96,7 @@ def accept(sink: Sink, check: Check, done: Done, text: str | None = None) -> str
     if done.finish_reason == "length" and not isinstance(answer.value, dict | list):
         return "it may be only the start of the value"  # 125 of 12500
     if answer.text != shown:
-        sink.push([replace(sink.state.mark(), text=answer.text)])
+        keep_only(sink, answer.text)
     sink.finish(replace(done, output=answer.value))
     return None
 

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from ..chunks import (
     Chunk,
     Done,
+    Logprobs,
     Reasoning,
     Rewind,
     Text,
@@ -140,7 +141,7 @@ class StepSink(_PartSink):
         if self._ended:
             return
         for chunk in chunks:
-            if (type(chunk) is not Text or self._gap_due) and type(chunk) not in (Reasoning, Usage):
+            if (type(chunk) is not Text or self._gap_due) and type(chunk) not in (Reasoning, Logprobs, Usage):
                 self._parent.push([placed for chunk in chunks for placed in self._place(chunk)])
                 return
         self.state.apply(chunks)

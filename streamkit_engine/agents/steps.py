@@ -25,7 +25,7 @@ from typing import Any, Self
 import msgspec
 from msgspec.structs import replace
 
-from ..chunks import Done, Rewind, ToolResult
+from ..chunks import Chunk, Done, Logprobs, Rewind, ToolResult
 from ..messages import Message
 from ..resume.memo import Key
 from ..resume.source import Sink
@@ -120,6 +120,26 @@ def take_back(sink: Sink, number: int) -> None:
     if start_key(number + 1).name not in sink.memo:
         start = start_key(number).get(sink.memo)  # a first step may have none
         sink.push([start.rewind(sink.state.mark()) if start else Rewind("")])
+
+
+def keep_only(sink: Sink, answer: str) -> None:
+    """Drop the text around the last `answer` in the stream. Its own tokens keep their logprobs."""
+    text = sink.state.text
+    first = text.rfind(answer)
+    end = first + len(answer)
+    chunks: list[Chunk] = [replace(sink.state.mark(), text=answer)]
+    for stretch in sink.state.replay():
+        if type(stretch) is Logprobs and first >= 0:
+            stretch_end = len(text) - stretch.before_end
+            at = stretch_end - sum(len(each.token) for each in stretch.tokens)
+            tokens = []
+            for each in stretch.tokens:
+                within = each.token[max(first - at, 0) : max(end - at, 0)]
+                if within or first <= at < end:
+                    tokens.append(replace(each, token=within))
+                at += len(each.token)
+            chunks += [Logprobs(tokens, max(end - stretch_end, 0))] if tokens else []
+    sink.push(chunks)
 
 
 def stored_step(memo: Mapping[str, Any], number: int) -> Step | None:

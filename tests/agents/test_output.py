@@ -6,7 +6,7 @@ import msgspec
 import pydantic
 import pytest
 
-from streamkit_engine import Agent, ConfigError, open_stream
+from streamkit_engine import Agent, ConfigError, open_stream, tool
 from streamkit_engine.agents.output import Output, checked_source, checked_value
 from streamkit_engine.errors import InvalidOutput
 from streamkit_engine.testing import Reply
@@ -65,6 +65,14 @@ async def test_what_the_model_said_between_tools_is_not_part_of_the_answer(simul
 
         result = await Agent(llm, [look]).ask("Where?", output_type=City)
     assert (result.text, result.output, len(result.tool_calls)) == (OSLO, City("Oslo"), 1)
+
+
+async def test_logprobs_spell_the_valid_answer_alone(simulator):
+    replies = in_turn("No idea.", calling("look", text="Let me look."), f"```json\n {OSLO}```")
+    async with client(simulator(reply=replies)) as llm:
+        agent = Agent(llm, [tool(lambda: "Oslo", name="look")], output_type=City)
+        stream = await run(agent.source("Where?", logprobs=True))
+    assert "".join(each.token for each in stream.state.logprobs) == stream.text == OSLO
 
 
 async def test_an_answer_after_a_pause_and_a_correction_stands_alone(simulator):
