@@ -17,11 +17,11 @@ from .options import (
     add_model_arguments,
     add_policy_arguments,
     log_if_verbose,
-    make_client,
     positive,
     refuse_client_options,
 )
-from .tools import add_tools_argument, with_tools
+from .serving import JOB_OPTIONS, add_job_arguments, job_options, open_model, stop_gracefully, stop_signals
+from .tools import add_tools_argument
 
 _REDIS = ("redis://", "rediss://", "unix://")
 
@@ -37,6 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=8000, metavar="N", help="0 takes any free one (default: 8000)")
     add("--host", default="127.0.0.1", help="the address to bind to (default: 127.0.0.1)")
     add("--concurrency", type=positive(int), metavar="N", help="streams run at once (default: 256)")
+    add("--max-pending", type=positive(int), metavar="N", help="the backlog's limit (default: 100,000)")
+    add_job_arguments(parser)
     add_tools_argument(parser)
     add_model_arguments(parser, required=False)
     add_policy_arguments(parser)
@@ -50,24 +52,28 @@ def main(args: argparse.Namespace) -> int:
 
 
 async def _serve(args: argparse.Namespace) -> None:
-    from ..server import create_app
+    from ..server.app import MAX_PENDING, create_app
     from ..server.listener import listen, serve
 
     given = os.environ.get("STREAMKIT_TOKEN", "").strip()
     token = given or secrets.token_urlsafe(32)
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(listen(args.host, args.port))  # first: a busy port starts no stream
-        app = create_app(await _open_service(args, stack), token=token)
+        service = await _open_service(args, stack)
+        app = create_app(service, token=token, max_pending=args.max_pending or MAX_PENDING)
         host = f"[{args.host}]" if ":" in args.host else args.host
         if not given:
             print(f"Token: {token}", file=sys.stderr)
         print(f"http://{host}:{listener.getsockname()[1]}", flush=True)
         await serve(app, listener)
+        if isinstance(service, LocalService):
+            with stop_signals() as signals:
+                await stop_gracefully(service.drain, signals)
 
 
 async def _open_service(args: argparse.Namespace, stack: AsyncExitStack) -> Service:
     if args.store.startswith(_REDIS):
-        refuse_client_options(args, FOR_WORKERS, "model", "concurrency")
+        refuse_client_options(args, FOR_WORKERS, "model", "concurrency", *JOB_OPTIONS)
         log_if_verbose(args)
         from ..workers import RedisService
 
@@ -76,8 +82,7 @@ async def _open_service(args: argparse.Namespace, stack: AsyncExitStack) -> Serv
         raise ConfigError("--store takes the path of a SQLite file, or a redis:// URL")
     if not args.model:
         raise ConfigError("with SQLite this process runs the streams, so it needs --model, such as sim:flaky")
-    llm = make_client(args)
-    answerer = with_tools(llm, args)
-    await stack.enter_async_context(llm)
+    llm = await open_model(args, stack)
     store = await stack.enter_async_context(SQLiteJournal(args.store))
-    return await stack.enter_async_context(LocalService(store, answerer, concurrency=args.concurrency or 256))
+    service = LocalService(store, llm, concurrency=args.concurrency or 256, **job_options(args))
+    return await stack.enter_async_context(service)

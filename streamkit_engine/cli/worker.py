@@ -3,7 +3,6 @@
 import argparse
 import logging
 import os
-import signal
 import sys
 from contextlib import AsyncExitStack
 from typing import Any
@@ -15,11 +14,11 @@ from .options import (
     add_model_arguments,
     add_policy_arguments,
     log_to_stderr,
-    make_client,
     positive,
     refuse_client_options,
 )
-from .tools import add_tools_argument, load_named, with_tools
+from .serving import add_job_arguments, job_options, open_model, stop_gracefully, stop_signals
+from .tools import add_tools_argument, load_named
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="silence that loses a worker its streams (default: 3)",
     )
     add("--retention", type=positive(float), metavar="S", help="how long results are kept (default: 7 days)")
+    add_job_arguments(parser)
     add_model_arguments(parser, required=False)
     add_policy_arguments(parser)
     add_tools_argument(parser)
@@ -43,7 +43,7 @@ def main(args: argparse.Namespace) -> int:
     if not args.model:
         if not args.sources:
             raise ConfigError("a worker needs --model, or --sources")
-        refuse_client_options(args, "this worker has no --model")
+        refuse_client_options(args, "this worker has no --model", "allow_tools", "max_tokens")
     log_to_stderr(logging.INFO if args.verbose else logging.WARNING)
     # An outage is one line of ours, not a page of these.
     logging.getLogger("docket").setLevel(logging.CRITICAL)
@@ -54,15 +54,22 @@ def main(args: argparse.Namespace) -> int:
 async def _work(args: argparse.Namespace) -> None:
     from ..workers import Worker
 
-    options: dict[str, Any] = {
-        name: given for name in ("lease", "retention") if (given := getattr(args, name))
+    options = job_options(args) | {
+        name: vars(args)[name] for name in ("lease", "retention") if vars(args)[name]
     }
     if args.sources:
         options["sources"] = _load_sources(args.sources)
     async with AsyncExitStack() as stack:
-        llm = with_tools(await stack.enter_async_context(make_client(args)), args) if args.model else None
-        async with Worker(args.store, llm, concurrency=args.concurrency, **options) as worker:
-            await _until_stopped(f"Worker {worker.name} is ready. Ctrl-C hands its streams over.")
+        llm = await open_model(args, stack) if args.model else None
+        worker = await stack.enter_async_context(
+            Worker(args.store, llm, concurrency=args.concurrency, **options)
+        )
+        with stop_signals() as signals:
+            print(
+                f"Worker {worker.name} is ready. Ctrl-C hands its streams over.", file=sys.stderr, flush=True
+            )
+            await anext(signals)
+            await stop_gracefully(worker.drain, signals)
 
 
 def _load_sources(spec: str) -> dict[str, Any]:
@@ -70,12 +77,3 @@ def _load_sources(spec: str) -> dict[str, Any]:
     if not (isinstance(sources, dict) and sources and all(map(callable, sources.values()))):
         raise ConfigError(f"--sources: {spec} must be a dict from names to functions that take a Job")
     return sources
-
-
-async def _until_stopped(greeting: str) -> None:
-    if sys.platform == "win32":  # whose event loop has no signal handlers; Ctrl-C cancels the task
-        print(greeting, file=sys.stderr, flush=True)
-        await anyio.sleep_forever()
-    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        print(greeting, file=sys.stderr, flush=True)
-        await anext(signals)

@@ -5,7 +5,8 @@ import inspect
 import re
 import time
 from collections.abc import Awaitable, Callable
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -14,8 +15,21 @@ from starlette.responses import Response
 from ..errors import ConfigError
 from .ids import chat_of
 
+
+@dataclass(frozen=True)
+class Allowed:
+    """A yes from `authorize` that also says whose request it is: `Allowed(tool_data={"user": "ann"})`.
+
+    For the action `submit`, `tool_data` is stored with the job, and its tools get it as `ToolContext.data`.
+    It must be JSON data. Neither the caller nor the model can see or set it.
+    """
+
+    tool_data: Any = None
+
+
 Action = Literal["submit", "read", "abort", "approve", "monitor"]
-Authorize = Callable[[Request, Action, str | None], bool | Awaitable[bool]]
+"""What a request wants to do. Retrying a stream is `submit`."""
+Authorize = Callable[[Request, Action, str | None], bool | Allowed | Awaitable[bool | Allowed]]
 """The id is that of a stream or a chat. It is None for `monitor`: listing, metrics and the dashboard."""
 
 _SESSION_SECONDS = 12 * 3600
@@ -34,13 +48,15 @@ class Guard:
         if request.method == "POST" and kind != "application/json":
             raise HTTPException(415, "send the body with Content-Type: application/json")
 
-    async def allows(self, request: Request, action: Action, id: str | None = None) -> bool:
+    async def allows(self, request: Request, action: Action, id: str | None = None) -> bool | Allowed:
         answer = self._authorize(request, action, id and (chat_of(id) or id))
-        return bool(await answer if inspect.isawaitable(answer) else answer)
+        return await answer if inspect.isawaitable(answer) else answer
 
-    async def require(self, request: Request, action: Action, id: str | None = None) -> None:
-        if not await self.allows(request, action, id):
+    async def require(self, request: Request, action: Action, id: str | None = None) -> Allowed:
+        answer = await self.allows(request, action, id)
+        if not answer:
             raise HTTPException(403, f"you may not {action} {'these streams' if id is None else repr(id)}")
+        return answer if isinstance(answer, Allowed) else Allowed()
 
 
 class TokenGuard(Guard):

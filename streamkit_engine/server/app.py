@@ -10,8 +10,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ..errors import ConfigError, JournalError
+from ..journal.store import StoreFull
 from ..runtime.log import log
-from ..workers.service import IdConflict, Service
+from ..workers.service import BacklogFull, IdConflict, Service
 from .access import Authorize, Guard, TokenGuard
 from .chat import ChatRoutes
 from .ids import IdRoute
@@ -20,6 +21,7 @@ from .streams import StreamRoutes
 from .wire import json_response
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_PENDING = 100_000
 
 
 def create_app(
@@ -27,13 +29,20 @@ def create_app(
     *,
     token: str | None = None,
     authorize: Authorize | None = None,
+    max_pending: int = MAX_PENDING,
     max_body_bytes: int = MAX_BODY_BYTES,
     keep_alive: float = 15.0,
 ) -> Starlette:
     """An ASGI app, to serve or to mount. Whoever makes it enters and leaves `service`.
 
-    It takes either a bearer `token` that may do everything, or `authorize(request, action, id)`.
-    A quiet event stream gets a comment at least every `keep_alive` seconds.
+    Args:
+        service: A `LocalService` or a `RedisService`.
+        token: A bearer token that may do everything. Give either this or `authorize`.
+        authorize: Called with the request, the action and the id. It may be async. It returns True, False
+            or `Allowed(tool_data=...)`.
+        max_pending: While so many streams wait to run, a new one gets a 429.
+        max_body_bytes: A larger request gets a 413.
+        keep_alive: A quiet event stream gets a comment at least this often, in seconds.
     """
     if token is not None and authorize is None:
         guard: Guard = TokenGuard(token)
@@ -41,9 +50,9 @@ def create_app(
         guard = Guard(authorize)
     else:
         raise ConfigError("say who may use the app: give either token= or authorize=")
-    if not (max_body_bytes > 0 and keep_alive > 0):
-        raise ConfigError("max_body_bytes and keep_alive must be above 0")
-    shared = (service, guard, max_body_bytes, keep_alive)
+    if not (max_pending > 0 and max_body_bytes > 0 and keep_alive > 0):
+        raise ConfigError("max_pending, max_body_bytes and keep_alive must be above 0")
+    shared = (service, guard, max_body_bytes, keep_alive, max_pending)
     streams, chats, monitor = StreamRoutes(*shared), ChatRoutes(*shared), MonitorRoutes(*shared)
 
     def guarded(method: str, path: str, handle: Callable[[Request], Awaitable[Response]]) -> Route:
@@ -58,6 +67,9 @@ def create_app(
         guarded("POST", "/v1/streams", streams.submit),
         guarded("GET", "/v1/streams/{id}", streams.get),
         guarded("DELETE", "/v1/streams/{id}", streams.abort),
+        guarded("POST", "/v1/streams/{id}/retry", streams.retry),
+        guarded("GET", "/v1/streams/{id}/request", streams.asked),
+        guarded("GET", "/v1/streams/{id}/details", streams.details),
         guarded("GET", "/v1/streams/{id}/approvals", streams.approvals),
         guarded("POST", "/v1/streams/{id}/approvals/{approval:path}", streams.answer),
         guarded("POST", "/v1/chat", chats.send),
@@ -71,7 +83,7 @@ def create_app(
     ]
     if isinstance(guard, TokenGuard):
         routes.append(guarded("POST", "/v1/session", guard.open_session))
-    expected = (HTTPException, ConfigError, JournalError, ClientDisconnect)
+    expected = (HTTPException, ConfigError, BacklogFull, JournalError, ClientDisconnect)
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(expected, _refuse))
 
 
@@ -79,7 +91,10 @@ async def _refuse(request: Request, error: Exception) -> Response:
     status, message, headers = 409 if isinstance(error, IdConflict) else 400, str(error), None
     if isinstance(error, HTTPException):
         status, message, headers = error.status_code, error.detail, error.headers
+    elif isinstance(error, BacklogFull):
+        status, headers = 429, {"Retry-After": "5"}
     elif isinstance(error, JournalError):  # its own words name files and hosts
         log(WARNING, "server.store_error", error=message)
-        status, message, headers = 503, "the store is out of reach; try again", {"Retry-After": "1"}
+        state = "full" if isinstance(error, StoreFull) else "out of reach"
+        status, message, headers = 503, f"the store is {state}; try again", {"Retry-After": "1"}
     return json_response({"error": {"message": message}}, status, headers)

@@ -5,7 +5,6 @@ chat's id as a label on its latest turn, since that is all that a resuming clien
 """
 
 from collections.abc import AsyncGenerator
-from typing import Any, Literal
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -18,52 +17,26 @@ from ..journal.store import Record
 from ..workers.service import Job
 from .access import Action
 from .context import Routes
+from .conversation import UIChatMessage, chat_messages
 from .events import ending
 from .ids import new_id, new_turn
 from .ui_parts import Part, UIMessage
 from .wire import PRIVATE, EventStream, json_response, read_json
 
 
-class _Part(msgspec.Struct):
-    type: str
-    text: str = ""
-
-
-class _Message(msgspec.Struct):
-    role: Literal["system", "user", "assistant"]
-    parts: list[_Part]
-
-
 class _Chat(msgspec.Struct):
     id: str
-    messages: list[_Message]
-
-    def job(self) -> Job:
-        """Only text is sent on. A browser's account of what tools returned cannot be trusted."""
-        messages: list[dict[str, Any]] = []
-        for message in self.messages:
-            if message.role == "user" and any(part.type == "file" for part in message.parts):
-                raise HTTPException(400, "a chat takes only text; send files as messages to /v1/streams")
-            text = "\n\n".join(part.text for part in message.parts if part.type == "text")
-            if text.strip():
-                messages.append({"role": message.role, "content": text})
-        if not (messages and messages[-1]["role"] == self.messages[-1].role == "user"):
-            raise HTTPException(
-                400,
-                "the last message must be the user's, with text; "
-                "answer an approval at /v1/streams/{message id}/approvals/{approval id}",
-            )
-        return Job(messages)
+    messages: list[UIChatMessage]
 
 
 class ChatRoutes(Routes):
     async def send(self, request: Request) -> Response:
         chat = await read_json(request, _Chat, self.max_body_bytes)
-        await self.guard.require(request, "submit", new_id(chat.id))
+        allowed = await self.guard.require(request, "submit", new_id(chat.id))
         await self.guard.require(request, "read", chat.id)
-        job, can_reset = chat.job(), _can_reset(request)
+        job, can_reset = Job(chat_messages(chat.messages), tool_data=allowed.tool_data), _can_reset(request)
         id, previous = new_turn(chat.id), await self.service.store.labelled(chat.id)
-        await self.service.submit(id, job)
+        await self.service.submit(id, job, max_pending=self.max_pending)
         await self.service.store.label(chat.id, id)
         # Stopping only disconnects, so the turn before may still be running, for nobody.
         if previous and await self.guard.allows(request, "abort", chat.id):

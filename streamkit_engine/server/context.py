@@ -15,6 +15,7 @@ class Routes:
     guard: Guard
     max_body_bytes: int
     keep_alive: float
+    max_pending: int
 
     async def record(self, id: str) -> Record:
         if (record := await self.service.store.get(id)) is None:

@@ -1,12 +1,29 @@
 """A stream as server-sent events, each with an id that a reader can come back with, to any server.
 
-`CURSOR`                 the reader has every journal entry up to this one
-`BASE.COUNT.CRC.CURSOR`  it has the first COUNT chunks that follow BASE; CURSOR only keeps ids unique
-`usage`, `end`           it has all the content, and these closing events
+A server remembers nothing of its readers, so an id says all that its reader holds:
 
-The journal may fold entries between two visits, so a count alone would not do: the checksum tells
-whether the same chunks still follow. If not, the reader is rewound and given the whole state.
-Usage adds up and no rewind takes it back, so it is sent only once, as a total.
+    CURSOR                  every journal entry up to this one
+    BASE.COUNT.CRC.CURSOR   the first COUNT chunks that follow BASE; CURSOR only keeps ids unique
+    usage, end              all the content, and these closing events
+
+A reader who comes with an id is sent:
+
+    none                    the state so far, joined
+    CURSOR                  what the store says follows it, which begins with a rewind if that was folded away
+    BASE.COUNT...           the rest of those chunks, if the checksum shows that the same ones still follow
+    usage                   the end, if the stream is still finished
+    end                     a 204, if the stream is still finished
+    any other of our forms  a rewind to nothing, and the state so far
+
+The invariants:
+
+1. Applying the events in order, over any number of connections, gives the stored state. A reader may be cut
+   after any event, which is why each chunk of an entry has an id of its own.
+2. Only what is stored is sent, so a crash takes back nothing that a rewind does not.
+3. Usage adds up and no rewind takes it back, so it is sent only at the end, as a total.
+4. The last event is `done` or `error`, and comes from the stored end. A body that stops without one, as when
+   the store is away, means "come back".
+5. Nothing is queued for a reader. A slow one falls behind alone, and catches up from the store.
 """
 
 import re

@@ -1,9 +1,12 @@
 """The routes that look at all streams: listing, health, metrics and the dashboard."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
+from contextlib import aclosing, contextmanager
+from typing import Any, Literal
 
 import anyio
 import msgspec
+from msgspec.structs import asdict
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -22,6 +25,9 @@ _LABEL_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 class _Page(msgspec.Struct, forbid_unknown_fields=True):
     status: Status | None = None
+    awaiting_approval: bool = False
+    search: str = ""
+    order: Literal["oldest", "newest"] = "oldest"
     after: str | None = None
     limit: int = 100
 
@@ -30,12 +36,20 @@ class _Page(msgspec.Struct, forbid_unknown_fields=True):
             raise ValueError(f"limit must be from 1 to {_LONGEST_PAGE}")
 
 
+@contextmanager
+def _promptly() -> Iterator[None]:
+    """A store would wait out an outage, and whoever watches us would see nothing wrong."""
+    with anyio.move_on_after(_HEALTH_WAIT) as limit:
+        yield
+    if limit.cancelled_caught:
+        raise HTTPException(503, f"the store did not answer within {_HEALTH_WAIT:g} s")
+
+
 class MonitorRoutes(Routes):
     async def health(self, request: Request) -> Response:
-        with anyio.move_on_after(_HEALTH_WAIT):  # a store would wait out an outage
+        with _promptly():
             await self.service.store.list(limit=1)
-            return json_response({"status": "ok"})
-        raise HTTPException(503, f"the store did not answer within {_HEALTH_WAIT:g} s")
+        return json_response({"status": "ok"})
 
     async def dashboard(self, request: Request) -> Response:
         await self.guard.require(request, "monitor")
@@ -47,30 +61,56 @@ class MonitorRoutes(Routes):
             page = msgspec.convert(dict(request.query_params), _Page, strict=False)
         except msgspec.ValidationError as error:
             raise HTTPException(400, f"bad query: {error}") from None
+        awaiting = {id for worker in await self.service.workers() for id in worker.awaiting_approval}
         # Read on until the page is full: a shorter one would need a hidden stream's id as its cursor.
-        shown: list[Summary] = []
-        after = stored_id(page.after) if page.after else None
-        while len(shown) <= page.limit:
-            found = await self.service.store.list(status=page.status, after=after, limit=page.limit + 1)
+        shown: list[dict[str, Any]] = []
+        async with aclosing(self._matches(page)) as matches:
+            async for each in matches:
+                waits = each.id in awaiting and not each.status.finished
+                if (waits or not page.awaiting_approval) and await self.guard.allows(
+                    request, "read", each.id
+                ):
+                    shown.append(asdict(each) | ({"awaiting_approval": True} if waits else {}))
+                if len(shown) > page.limit:
+                    return json_response({"streams": shown[:-1], "next": shown[-2]["id"]})
+        return json_response({"streams": shown, "next": None})
+
+    async def _matches(self, page: _Page) -> AsyncGenerator[Summary, None]:
+        status = page.status or (Status.STREAMING if page.awaiting_approval else None)
+        after, limit = stored_id(page.after) if page.after else None, page.limit + 1
+        while True:
+            found = await self.service.store.list(
+                status=status,
+                after=after,
+                limit=limit,
+                newest_first=page.order == "newest",
+                containing=stored_id(page.search) or None,
+            )
             if after and not found:
                 await self.record(after)  # one that has expired must not pass for the end of the list
-            shown += [each for each in found if await self.guard.allows(request, "read", each.id)]
-            if len(found) <= page.limit:
-                break
-            after = found[-1].id
-        more = len(shown) > page.limit
-        del shown[page.limit :]
-        return json_response({"streams": shown, "next": shown[-1].id if more else None})
+            for each in found:
+                yield each
+            if len(found) < limit:
+                return
+            after, limit = found[-1].id, _LONGEST_PAGE
 
     async def overview(self, request: Request) -> Response:
         await self.guard.require(request, "monitor")
-        return json_response({"counts": await self._counts(), "workers": await self.service.workers()})
+        with _promptly():
+            counts, workers = await self._counts(), await self.service.workers()
+            trouble = await self.service.trouble()
+        # Counts, not ids: whoever may monitor need not be allowed to read.
+        reports = [asdict(each) | {"awaiting_approval": len(each.awaiting_approval)} for each in workers]
+        return json_response({"counts": counts, "trouble": trouble, "workers": reports})
 
     async def metrics(self, request: Request) -> Response:
         await self.guard.require(request, "monitor")
-        counts, workers = await self._counts(), await self.service.workers()
+        with _promptly():
+            counts, workers = await self._counts(), await self.service.workers()
+        awaiting = sum(len(each.awaiting_approval) for each in workers)
         families = [
             _family("streams", "Stored streams.", [({"status": key}, n) for key, n in counts.items()]),
+            _family("streams_awaiting_approval", "Streams that wait for a yes or no.", [({}, awaiting)]),
             _family("workers", "Live workers.", [({}, len(workers))]),
             _family(
                 "worker_running",
@@ -84,7 +124,7 @@ class MonitorRoutes(Routes):
             ),
             _family(
                 "worker_halted",
-                "1 if a worker has stopped taking streams, as for a bad key.",
+                "1 if a worker can run no stream, as with a bad key.",
                 [({"worker": each.name}, int(bool(each.halted))) for each in workers],
             ),
             _family(

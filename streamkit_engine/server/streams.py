@@ -4,19 +4,20 @@ from typing import Any
 from uuid import uuid4
 
 import msgspec
+from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ..batch.result_row import output_row
-from ..chunks import Approval
-from ..journal.store import Record
+from ..journal.folding import pending
 from ..queue.approval import approval_key, decision
+from ..queue.journal import Entry
 from ..state import StreamState
 from ..workers.params import FOR_ANYONE, check_params
 from ..workers.service import Job
 from .access import Action
 from .context import Routes
+from .details import asked_approvals, details, needs_request, open_approvals, row
 from .events import event_stream
 from .ids import new_id, stored_id
 from .wire import json_response, read_json
@@ -54,18 +55,32 @@ class StreamRoutes(Routes):
         submission = await read_json(request, _Submission, self.max_body_bytes)
         id = uuid4().hex if submission.id is None else new_id(submission.id)
         # The reply shows the stream, which may be there already.
-        await self.guard.require(request, "submit", id)
+        allowed = await self.guard.require(request, "submit", id)
         await self.guard.require(request, "read", id)
         wants_events = "text/event-stream" in request.headers.get("accept", "")
         if wants_events and submission.id is None:
             raise HTTPException(400, "give an id, or a reconnection would start another stream")
-        created = await self.service.submit(id, submission.job())
+        job = replace(submission.job(), tool_data=allowed.tool_data)
+        created = await self.service.submit(id, job, max_pending=self.max_pending)
         if wants_events:
             return await self._events(request, id)
-        return json_response(_row(await self.record(id)), 201 if created else 200)
+        entry = pending(id) if created else (await self.record(id)).entry
+        return json_response(row(entry, await self._trouble(entry)), 201 if created else 200)
 
     async def get(self, request: Request) -> Response:
-        return json_response(_row(await self.record(await self._id(request, "read"))))
+        entry = await self._entry(request)
+        return json_response(row(entry, await self._trouble(entry)))
+
+    async def details(self, request: Request) -> Response:
+        entry = await self._entry(request)
+        is_operator = bool(await self.guard.allows(request, "monitor"))  # a user need not know our addresses
+        return json_response(details(entry, await self._trouble(entry), with_endpoints=is_operator))
+
+    async def asked(self, request: Request) -> Response:
+        """Only what the caller sent: the data for tools is the host's."""
+        stored = (await self.record(await self._id(request, "read"))).request
+        sent = stored if isinstance(stored, dict) else {}
+        return json_response({name: sent[name] for name in ("messages", "params", "source") if name in sent})
 
     async def events(self, request: Request) -> Response:
         return await self._events(request, await self._id(request, "read"))
@@ -76,28 +91,27 @@ class StreamRoutes(Routes):
             await self.record(id)
         return json_response({"id": id, "aborted": aborted})
 
+    async def retry(self, request: Request) -> Response:
+        id = await self._id(request, "submit")
+        if not (retried := await self.service.retry(id)):
+            await self.record(id)
+        return json_response({"id": id, "retried": retried})
+
     async def approvals(self, request: Request) -> Response:
-        record = await self.record(await self._id(request, "read"))
-        state = StreamState(record.entry.chunks)
-        calls = {call.id: {"id": call.id, "name": call.name, "args": call.args} for call in state.tool_calls}
-        waiting = [
-            {"id": approval.id, "title": approval.title, "call": calls.get(approval.call_id or "")}
-            for approval in _approvals(record)
-            if _is_open(record, approval.id)
-        ]
-        return json_response({"approvals": waiting})
+        entry = await self._entry(request)
+        return json_response({"approvals": open_approvals(entry, StreamState(entry.chunks))})
 
     async def answer(self, request: Request) -> Response:
         id, approval = await self._id(request, "approve"), request.path_params["approval"]
         answer = await read_json(request, _Answer, self.max_body_bytes)
-        record = await self.record(id)
+        entry = (await self.record(id)).entry
+        state = StreamState(entry.chunks)
         # An answer given ahead would approve a call that nobody has seen.
-        if all(asked.id != approval for asked in _approvals(record)):
+        if all(asked.id != approval for asked in asked_approvals(state)):
             raise HTTPException(404, f"stream {id!r} has not asked for the approval {approval!r}")
         told = decision(answer.approved, answer.reason)
-        if not (
-            _is_open(record, approval) and await self.service.tell(id, approval_key(approval).name, told)
-        ):
+        is_open = any(each["id"] == approval for each in open_approvals(entry, state))
+        if not (is_open and await self.service.tell(id, approval_key(approval).name, told)):
             raise HTTPException(409, "this approval has been answered already, or its stream has finished")
         return Response(status_code=204)
 
@@ -106,19 +120,12 @@ class StreamRoutes(Routes):
         await self.guard.require(request, action, id)
         return id
 
+    async def _entry(self, request: Request) -> Entry:
+        return (await self.record(await self._id(request, "read"))).entry
+
+    async def _trouble(self, entry: Entry) -> str | None:
+        return await self.service.trouble() if needs_request(entry) else None
+
     async def _events(self, request: Request, id: str) -> Response:
         last_id = request.headers.get("last-event-id", "")
         return event_stream(self.service, await self.record(id), last_id, self.keep_alive)
-
-
-def _row(record: Record) -> dict[str, Any]:
-    entry = record.entry
-    return output_row(entry.id, entry.status, entry.attempts, StreamState(entry.chunks))
-
-
-def _approvals(record: Record) -> list[Approval]:
-    return [chunk for chunk in StreamState(record.entry.chunks).attachments if type(chunk) is Approval]
-
-
-def _is_open(record: Record, approval: str) -> bool:
-    return not record.entry.status.finished and approval_key(approval).name not in (record.entry.memo or {})

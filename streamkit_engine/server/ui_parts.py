@@ -19,9 +19,7 @@ from ..chunks import (
     ToolCallDelta,
     ToolCallReady,
     ToolCallStart,
-    ToolProgress,
     ToolResult,
-    Usage,
 )
 from ..state import StreamState
 
@@ -35,6 +33,8 @@ _FINISH_REASONS = {
     "content_filter": "content-filter",
     "refusal": "content-filter",
 }
+# Besides text and reasoning, only these have a part. Any other kind of chunk is passed over.
+_DRAWN_WHOLE = (ToolCallStart, ToolCallDelta, ToolCallReady, ToolResult, Approval, Diff, Citation)
 # Or the client would run the tool itself, and send its result as a new request.
 _NOT_THE_CLIENTS = {"providerExecuted": True}
 
@@ -143,8 +143,7 @@ def _growth(shown: list[Chunk], wanted: list[Chunk]) -> list[Chunk] | None:
             return None
         added += [kind(new[len(old) :])] if new != old else []
     old_rest, new_rest = (
-        [chunk for chunk in each if not isinstance(chunk, Text | Reasoning | ToolProgress | Usage)]
-        for each in (shown, wanted)
+        [chunk for chunk in each if isinstance(chunk, _DRAWN_WHOLE)] for each in (shown, wanted)
     )
     kept = 0  # replays keep their order, so one pass finds the old among the new
     for chunk in new_rest:

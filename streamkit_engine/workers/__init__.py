@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ..runtime.lazy import lazy_names
-from .service import IdConflict, Job, Service, WorkerInfo
+from .service import BacklogFull, IdConflict, Job, Service, WorkerInfo
 
 if TYPE_CHECKING:
     from .local import LocalService
@@ -14,4 +14,4 @@ else:  # the last two need the `workers` extra, so `import *` leaves them out
         __name__, {"local": "LocalService", "remote": "RedisService", "worker": "Worker"}
     )
 
-__all__ = ["IdConflict", "Job", "LocalService", "Service", "WorkerInfo"]
+__all__ = ["BacklogFull", "IdConflict", "Job", "LocalService", "Service", "WorkerInfo"]

@@ -1,15 +1,29 @@
 -- Who runs which stream. This follows journal.lua, and adds these keys and fields.
 --
---   workers, fit     when each worker's lease ends; those whose endpoint works
+--   workers, fit     when each worker's lease ends; those that can run a stream
 --   reports          what each worker says of itself
 --   owned:WORKER     its streams, each with what the stream has been told
 --   loose            streams that may have no task in the docket, by when to add one
 --   suspects:WORKER  its streams that have been at several deaths, by how many such may run together
---   stream:ID        owner, ticket (the owner's task), told, deaths, allowance, bounces
+--   stream:ID        owner, ticket (the owner's task), told, deaths, allowance
+--
+-- A stream is always in one of four states. Every arrow to or from OWNED fences its log.
+--
+--   submit, retry --> LOOSE --queued--> QUEUED --take--> OWNED --its last write--> FINISHED
+--                       ^                                  |
+--                       +------ release, leave, bury ------+          abort leads there from any state
+--
+-- 1. A stream has at most one owner, and is in owned:WORKER exactly while its `owner` field says so.
+-- 2. No stream is forgotten. One that is unfinished has an owner, a task or a place in `loose`, and it
+--    leaves `loose` only once it is known to have one of the others. It may have several tasks: `take`
+--    lets one of them run it, and drops the rest.
+-- 3. Ownership ends by the owner's word, by an abort, or when its lease has run out. Only a live worker's
+--    beat buries a dead one, and never just after Redis itself was away.
+-- 4. Only Redis's clock is used.
 
 local REQUEUE_AFTER = 5e6
 local SUSPECT_AT, GUILTY_AT = 3, 4 -- deaths in a row with no progress in between
-local MOST_BOUNCES = 10
+local FAILED = {error = true, aborted = true}
 
 local function unfinished(id)
   local status = field(id, 'status')
@@ -27,16 +41,17 @@ local function release(id)
   call('ZADD', key('loose'), 0, id)
 end
 
--- For each job: 'queue' if it now needs a task, else 'same' or 'conflict'.
-function ops.submit(jobs, retry, replace)
+-- For each job: 'queue' if it now needs a task, else 'same', 'conflict' or 'full'.
+function ops.submit(jobs, retry, replace, max_pending)
   local due = now + REQUEUE_AFTER
   return {due, each(jobs, function(job)
     local id, request, fingerprint = unpack(job)
     local stored, status = unpack(call('HMGET', stream(id), 'fingerprint', 'status'))
     if stored ~= fingerprint then
       if stored and not replace then return 'conflict' end
+      if max_pending and call('ZCARD', key('index:pending')) >= max_pending then return 'full' end
       begin(id, request, fingerprint, 'pending', 0, 0)
-    elseif retry and FINISHED[status] and status ~= 'done' then
+    elseif retry and FAILED[status] then
       reopen(id)
     else
       return 'same'
@@ -45,6 +60,15 @@ function ops.submit(jobs, retry, replace)
     return 'queue'
   end)}
 end
+
+function ops.retry(id)
+  if not FAILED[field(id, 'status')] then return false end
+  reopen(id)
+  call('ZADD', key('loose'), now + REQUEUE_AFTER, id)
+  return now + REQUEUE_AFTER
+end
+
+function ops.has_room() return (pcall(need_room)) end
 
 -- Streams that need a task. They are given out again unless `queued` follows.
 function ops.loose(most)
@@ -103,16 +127,6 @@ function ops.release(ids, worker)
   end)
 end
 
--- The worker's endpoint has halted. Returns false if the stream should fail rather than go round again.
-function ops.bounce(id, worker)
-  call('SREM', key('fit'), worker)
-  if field(id, 'owner') ~= worker then return true end
-  local bounces = call('HINCRBY', stream(id), 'bounces', 1)
-  if bounces > (call('SCARD', key('fit')) > 0 and MOST_BOUNCES or 1) then return false end
-  release(id)
-  return true
-end
-
 local function forget(worker)
   call('ZREM', key('workers'), worker)
   call('SREM', key('fit'), worker)
@@ -145,7 +159,7 @@ local function bury(worker, retention)
   forget(worker)
 end
 
--- Returns the time and the worker's streams. `lease` is in microseconds.
+-- Returns the time, the worker's streams, and how many workers are fit. `lease` is in microseconds.
 function ops.beat(worker, lease, retention, report, fit, cleared)
   local last, calm = unpack(call('HMGET', key('meta'), 'beat', 'calm'))
   if now - (last or 0) > lease / 3 then -- Redis itself has been away: give everybody time to come back
@@ -163,7 +177,7 @@ function ops.beat(worker, lease, retention, report, fit, cleared)
   if now > tonumber(calm or 0) then
     for _, dead in ipairs(call('ZRANGEBYSCORE', key('workers'), 0, now, 'LIMIT', 0, 4)) do bury(dead, retention) end
   end
-  return {now, call('HGETALL', key('owned:' .. worker))}
+  return {now, call('HGETALL', key('owned:' .. worker)), call('SCARD', key('fit'))}
 end
 
 function ops.workers()

@@ -1,27 +1,54 @@
 """From a `Job` to the source that answers it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
+from ..adapters.formats.format import lookup
 from ..agents.agent import Model
+from ..agents.output import checked_source
 from ..errors import ConfigError
 from ..resume.resumable import as_source
 from ..resume.source import Factory, Source
 from .params import FOR_PROGRAMS, check_params
+from .rules import Rules
 from .service import Job
 
 SourceFactories = Mapping[str, Callable[[Job], Source | Factory]]
 
 
-def job_source(job: Job, llm: Model | None, sources: SourceFactories) -> Source:
-    """Raises `ConfigError` for a job that cannot be run here."""
-    if job.source is not None:
-        if job.source not in sources:
-            raise ConfigError(f"no source named {job.source!r} is registered")
-        return as_source(sources[job.source](job))
-    if llm is None:
-        raise ConfigError("there is no model here, so a job must name a registered source")
-    check_job(job)
-    return llm.source(job.messages, **job.params)
+class JobSources:
+    """What one host can run, and on what terms."""
+
+    def __init__(
+        self, llm: Model | None, factories: SourceFactories, allow: Collection[str], max_tokens: int | None
+    ) -> None:
+        self.llm = llm
+        self.rules = Rules.of(llm, allow, max_tokens)
+        self._factories = factories
+        self._guards_prompts = "system" not in allow
+
+    def source(self, job: Job, *, begun: bool = False) -> Source:
+        """Raises `ConfigError` for a job that cannot be run here.
+
+        One that has `begun` was allowed then, and goes on: failing it could waste what its tools have done.
+        """
+        if job.source is not None:
+            return self._registered(job.source, job, begun)
+        if self.llm is None:
+            raise ConfigError("there is no model here, so a job must name a registered source")
+        check_job(job)
+        if not begun:
+            self.rules.check(job)
+        return checked_source(self.llm, job.messages, self.rules.capped(job.params), tool_data=job.tool_data)
+
+    def _registered(self, name: str, job: Job, begun: bool) -> Source:
+        """What it makes of `params` is its own affair. But `messages` are often passed on unread."""
+        if name not in self._factories:
+            raise ConfigError(f"no source named {name!r} is registered")
+        source = as_source(self._factories[name](job))
+        if job.messages and self._guards_prompts and not begun:
+            has_own_prompt = lookup(source.request, "params.system") not in (None, job.params.get("system"))
+            Rules(["system"] if has_own_prompt else []).check(Job(job.messages))
+        return source
 
 
 def check_job(job: Job) -> None:

@@ -1,14 +1,28 @@
 """`Worker`: takes streams from Redis and runs them in a `StreamQueue`.
 
-The docket delivers a stream, and the journal says who owns it. With every beat a worker hears which
-streams Redis takes to be its own, and settles any difference, whatever caused it.
+The docket delivers a stream, and the journal says who owns it (see fleet.lua). The rules on this side:
+
+1. A delivery proves nothing. A stream runs here only once `take` has made it ours and fenced its log.
+2. We may have lost a stream at any moment, without knowing. That is safe because a stale write is refused,
+   and a tool starts only after its intent has been written.
+3. With every beat we hear which streams Redis takes to be ours, and settle any difference, whatever caused
+   it. One that we do not run is released. One that we run and Redis does not list gets an empty write,
+   which either puts it back or is refused, and then we stop it.
+4. A task is acknowledged only if its stream has finished here, or it is not needed. Any other comes again.
+5. We beat for as long as we hold a stream, also while stopping and after the block has been cancelled.
+6. A stream that we give up on purpose is released after its last tick has been written.
+
+A worker that stops takes nothing more, and passes each stream on as soon as that runs no tool.
+
+A worker whose endpoint is halted is unfit. Its streams wait, and do not fail. If another worker is fit, it
+gives them back. From then on it takes one stream at a time, to find out when the endpoint works again.
 """
 
 import math
 import os
 import socket
-from collections.abc import AsyncIterator, Collection, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from logging import INFO, WARNING
 from typing import Any, Self
@@ -17,27 +31,28 @@ import anyio
 import msgspec
 
 from ..agents.agent import Model
-from ..errors import ConfigError, JournalError, StreamError, TakenOver
+from ..errors import ConfigError, JournalError, TakenOver
 from ..journal.codec import fingerprint
 from ..journal.redis.items import told_values
 from ..journal.redis.journal import RETENTION
 from ..journal.store import Record
-from ..policies import Limits
 from ..queue import Stream, StreamQueue
 from ..queue.journal import Claim, Entry
-from ..resume.source import Sink, Source
 from ..runtime.log import log
-from ..runtime.tasks import TICK, task_group
+from ..runtime.tasks import TICK, Signal, task_group
 from ..state import Status
 from .fleet import Fleet, batched
-from .service import Job, WorkerInfo, output_tokens
+from .rules import Setting
+from .runner import GRACE, Runner
+from .service import Job
 from .shared_limits import FleetLimits
-from .sources import SourceFactories, job_source
+from .sources import JobSources, SourceFactories
 
 LEASE = 3.0
 _BEAT = 0.2
 _REPORT_EVERY = 1.0
 _LAST_WRITES = 2.0
+_REST = 10.0  # seconds in which an unfit worker that has given streams back takes none
 
 
 @dataclass(slots=True)
@@ -51,13 +66,25 @@ class _Held:
     told: str = ""
     died_at: int | None = None
     """If a worker has died with it: how many text deltas it had then."""
-    bounced: bool = False
+    to_pass_on: bool = False
+    """We have given it up, or are about to, and have yet to release it."""
 
 
 class Worker(anyio.AsyncContextManagerMixin):
-    """Runs streams in the background of its block, on asyncio. Leaving the block hands them over.
+    """Runs streams from Redis in the background of its `async with` block, on asyncio.
 
-    `llm` is a `Client` or an `Agent`. A worker that is silent for `lease` seconds loses its streams.
+    Leaving the block hands them over to other workers: each at once, or when its running tools have finished.
+
+    Args:
+        url: A `redis://`, `rediss://` or `unix://` URL.
+        llm: A `Client` or an `Agent`.
+        sources: Functions from a `Job` to a source or a factory, by the name that jobs give.
+        concurrency: The most streams that run at once. One that waits for an approval does not count.
+        allow: Which of the agent's `system`, `tools` and `output` a job may change. By default, none.
+        max_tokens: The most that a job may ask for in one reply, and the limit for one that names none.
+        grace: Seconds that running tools get to finish when the worker stops.
+        lease: A worker that is silent for so many seconds loses its streams.
+        retention: Seconds for which a finished stream is kept.
     """
 
     def __init__(
@@ -67,6 +94,9 @@ class Worker(anyio.AsyncContextManagerMixin):
         *,
         sources: SourceFactories | None = None,
         concurrency: int = 64,
+        allow: Collection[Setting] = (),
+        max_tokens: int | None = None,
+        grace: float = GRACE,
         lease: float = LEASE,
         retention: float = RETENTION,
     ) -> None:
@@ -77,69 +107,89 @@ class Worker(anyio.AsyncContextManagerMixin):
         if not 0.5 <= lease <= 3600:
             raise ConfigError(f"lease is in seconds, from 0.5 to 3600; got {lease}")
         self.name = f"{socket.gethostname()}-{os.getpid()}-{os.urandom(3).hex()}"
-        self._llm, self._sources = llm, sources or {}
-        self._setup = fingerprint(llm.source([{"role": "user", "content": "?"}]).request) if llm else None
+        """How `workers()`, the metrics and the dashboard name it."""
         self._concurrency, self._lease = concurrency, lease
         self._fleet = Fleet(url, retention=retention, max_wait=math.inf)
         self._journal = self._fleet.journal
         self._journal.worker = self.name
-        self._queue = StreamQueue(concurrency, journal=_QueueJournal(self))
+        self._queue = StreamQueue(concurrency, journal=_QueueJournal(self), patient=True)
+        self._runner = Runner(
+            self.name, JobSources(llm, sources or {}, allow, max_tokens), self._queue, grace
+        )
+        limits = self._runner.limits
+        self._shared = FleetLimits(self._fleet, self._runner.model or "", limits) if limits else None
         self._takes = batched(self._take)
         self._held: dict[str, _Held] = {}
         self._waiting = 0
-        self._halted: str | None = None
-        self._leaving = False
-        self._last_write_begun, self._left = anyio.Event(), anyio.Event()
-        self._tokens = 0
-        client = getattr(llm, "llm", llm)
-        self._limits: Limits | None = getattr(client, "limits", None)
-        self._model: str | None = getattr(client, "model", None)
-        self._shared = self._limits and FleetLimits(self._fleet, self._model or "", self._limits)
+        self._setup: str | None = None
+        self._unfit: str | None = None
+        self._stuck: set[Stream] = set()  # those that were unsent at the last report, under a halt
+        self._rests_until: float | None = None
+        self._drained = False
+        self._write_begun, self._given_up, self._passed_on = Signal(), Signal(), Signal()
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
-        async with self._fleet, self._queue:
+        runner = self._runner
+        if runner.sources.llm:
+            self._setup = fingerprint(runner.sources.source(Job([{"role": "user", "content": "?"}])).request)
+        self._taking, life = anyio.CancelScope(), anyio.CancelScope(shield=True)
+        async with self._fleet, self._queue, task_group() as tasks:
+            await self._beat(self._report())
+            log(INFO, "worker.start", worker=self.name, concurrency=self._concurrency)
+            if runner.limits:
+                runner.limits.shared = self._shared
+            tasks.start_soon(self._work, life)
             try:
-                if self._limits:
-                    self._limits.shared = self._shared
-                await self._beat(self._report())
-                log(INFO, "worker.start", worker=self.name, concurrency=self._concurrency)
-                async with task_group() as tasks:
-                    serve = self._fleet.deliveries.serve
-                    tasks.start_soon(serve, self._deliver, self._capacity, self.name, self._lease)
-                    for loop in (self._takes.run, self._keep_beating, self._keep_requeueing):
-                        tasks.start_soon(loop)
-                    yield self
-                    tasks.cancel_scope.cancel()
+                yield self
             finally:
                 try:
-                    with anyio.move_on_after(_LAST_WRITES, shield=True), suppress(JournalError):
-                        await self._leave()
+                    with anyio.CancelScope(shield=True):
+                        await self.drain()
                 finally:
-                    self._left.set()
+                    # Without waiting for sources to clean up. If Redis is away, the lease runs out instead.
+                    self._drained, life.deadline = True, anyio.current_time() + _LAST_WRITES
+                    self._journal.link.max_wait = _LAST_WRITES / 2  # enough to replace cut connections
+                    self._given_up.notify()
 
-    async def _leave(self) -> None:
-        """Without waiting for sources to clean up. Failing that, the lease runs out."""
-        self._leaving, self._queue.concurrency = True, 0
-        self._journal.link.max_wait = _LAST_WRITES / 2  # enough to replace connections that were cut
-        if self._limits:
-            self._limits.shared = None
-        streams = self._queue.streams
-        for stream in streams:
-            self._queue.hand_over(stream.id)
-        with anyio.move_on_after(2 * TICK):  # with nothing new, no write comes
-            await self._last_write_begun.wait()
-        await self._journal.confirm([])  # waits for a write that is under way
-        for stream in streams:
-            await stream.wait()  # one that has just ended is stored as ended
-        await self._fleet.call("leave", self.name)
-        if streams:
-            await self._fleet.queue_loose()
-        log(INFO, "worker.stop", worker=self.name, handed_over=len(streams))
+    async def drain(self) -> None:
+        """Stop gracefully now, as leaving the block does. Cancel it to stop waiting for tools."""
+        self._taking.cancel()
+        if not self._runner.stopping:
+            self._give_up(self._held.values())
+        await self._runner.drain()
+
+    async def _work(self, life: anyio.CancelScope) -> None:
+        limits = self._runner.limits
+        try:
+            with life:
+                async with task_group() as tasks:
+                    for loop in (self._keep_taking, self._takes.run, self._keep_beating):
+                        tasks.start_soon(loop)
+                    await self._keep_passing_on()
+                    tasks.cancel_scope.cancel()
+                await self._fleet.call("leave", self.name)  # after the last beat, which would undo it
+                await self._fleet.queue_loose()
+                log(INFO, "worker.stop", worker=self.name)
+        except (JournalError, ExceptionGroup) as error:  # several loops may give Redis up together
+            if not self._drained or ExceptionGroup("", [error]).split(JournalError)[1]:
+                raise
+        finally:
+            if limits:
+                limits.shared = None
+            for held in self._held.values():
+                held.to_pass_on = False
+            self._passed_on.notify()
+
+    # Taking streams.
+
+    async def _keep_taking(self) -> None:
+        with self._taking:
+            await self._fleet.deliveries.serve(self._deliver, self._capacity, self.name, self._lease)
 
     def _capacity(self) -> int:
-        if self._halted and self._limits:  # then one stream at a time finds out whether the endpoint is back
-            return self._waiting + (0 if self._limits.halt() else 1)
+        if self._rests_until is not None:
+            return self._waiting + (anyio.current_time() > self._rests_until)
         return self._waiting + self._concurrency
 
     async def _deliver(self, id: str, task_key: str) -> bool:
@@ -149,21 +199,20 @@ class Worker(anyio.AsyncContextManagerMixin):
         self._held[id] = held = _Held(task_key)
         try:
             taken = await self._takes.ask((id, task_key))
-            if isinstance(taken, str) or self._leaving:
+            if isinstance(taken, str) or self._runner.stopping:
                 return bool(taken == "drop")
             stream = self._start(held, self._journal.hold(id, *taken[:2]), deaths=taken[2])
-            probes = self._halted is not None
             await stream.wait()
-            if self._leaving:  # its last tick is still to be written, and the hand-over goes first
-                await self._left.wait()
+            while held.to_pass_on:
+                await self._passed_on.wait()
         except JournalError:
             return False
         finally:
             del self._held[id]
             self._journal.let_go(id)
-        if probes and stream.status is Status.DONE:
-            self._halted = None
-        return held.bounced or not (stream.status is Status.ABORTED or isinstance(stream.error, TakenOver))
+        if stream.status is Status.DONE:  # perhaps through a fallback
+            self._unfit = self._rests_until = None
+        return not (stream.status is Status.ABORTED or isinstance(stream.error, TakenOver))
 
     async def _take(self, deliveries: Sequence[tuple[str, str]]) -> Sequence[Any]:
         return await self._fleet.call_for_each("take", deliveries, self.name, round(self._lease * 10**6))
@@ -171,56 +220,41 @@ class Worker(anyio.AsyncContextManagerMixin):
     def _start(self, held: _Held, record: Record, deaths: int) -> Stream:
         entry = held.stored = record.entry
         held.died_at = entry.text_deltas if deaths else None
-        held.stream = self._queue.enqueue(_JobSource(self, record.request), id=entry.id)
+        held.stream = self._queue.enqueue(self._runner.stored(record.request), id=entry.id)
         return held.stream
 
-    async def _run(self, request: Any, sink: Sink) -> None:
-        try:
-            job = msgspec.convert(request, Job)
-        except msgspec.ValidationError as error:
-            raise ConfigError(f"this worker cannot read the job: {error}") from None
-        try:
-            await job_source(job, self._llm, self._sources).run(sink)
-        except StreamError as error:
-            halted = error.fatal and self._limits and self._limits.halt()
-            if sink.stopped or not halted:
-                raise
-            if not self._halted:
-                log(WARNING, "worker.halted", worker=self.name, error=type(error).__name__)
-            self._halted = f"{type(error).__name__}: {error}"
-            held = self._held[sink.id]
-            held.bounced = True
-            if not await self._fleet.call("bounce", sink.id, self.name):
-                raise
-            self._queue.hand_over(sink.id)
+    # Keeping them.
 
     async def _keep_beating(self) -> None:
         report, report_at = "", 0.0
         while True:
             await anyio.sleep(min(_BEAT, self._lease / 8))
-            if anyio.current_time() >= report_at:
-                report, report_at = self._report(), anyio.current_time() + _REPORT_EVERY
-            await self._beat(report)
+            if anyio.current_time() < report_at:
+                await self._beat(report)
+                continue
+            stuck = self._check_fitness()
+            report, report_at = self._report(), anyio.current_time() + _REPORT_EVERY
+            if await self._beat(report) and stuck:
+                self._give_back(stuck.intersection(self._runner.unsent()))
 
     def _report(self) -> str:
-        statistics, streams = self._queue.statistics(), self._queue.streams
-        self._tokens = max(self._tokens, output_tokens(statistics, streams))
-        running = sum(not stream.waiting for stream in streams)
-        info = WorkerInfo(
-            self.name,
-            running,
-            self._concurrency,
-            statistics.retries,
-            self._tokens,
-            self._halted,
-            self._setup,
-            self._model,
-        )
-        return msgspec.json.encode(info).decode()
+        return msgspec.json.encode(self._runner.report(self._unfit, self._setup)).decode()
 
-    async def _beat(self, report: str) -> None:
-        if self._limits and not self._limits.troubled:
-            self._halted = None
+    def _check_fitness(self) -> set[Stream]:
+        """Returns the streams that a halt has held up since the last time. A fallback may serve them all."""
+        halt = self._runner.halt()
+        before, self._stuck = self._stuck, set(self._runner.unsent() if halt else ())
+        stuck = before & self._stuck
+        if stuck and not self._unfit:
+            log(WARNING, "worker.halted", worker=self.name, error=halt)
+        if stuck:
+            self._unfit = halt
+        elif halt is None:
+            self._unfit = self._rests_until = None
+        return stuck
+
+    async def _beat(self, report: str) -> int:
+        """Returns how many workers are fit."""
         running = {id: (held, held.stream) for id, held in self._held.items() if held.stream}
         self._waiting = sum(stream.waiting for _, stream in running.values())
         cleared = []
@@ -229,9 +263,8 @@ class Worker(anyio.AsyncContextManagerMixin):
                 held.died_at = None
                 cleared.append(id)
         lease, retention = round(self._lease * 10**6), self._journal.retention_ms
-        now, found = await self._fleet.call(
-            "beat", self.name, lease, retention, report, not self._halted, cleared
-        )
+        is_fit = not (self._unfit or self._runner.stopping)
+        now, found, fit = await self._fleet.call("beat", self.name, lease, retention, report, is_fit, cleared)
         owned = dict(zip(found[::2], found[1::2], strict=True))
         self._journal.still_ours(owned, now)
         for id, (held, stream) in running.items():
@@ -244,6 +277,7 @@ class Worker(anyio.AsyncContextManagerMixin):
         if doubtful := [id for id in running if id not in owned]:
             for id in self._stop_aborted(await self._journal.confirm(doubtful)):
                 self._queue.hand_over(id)
+        return int(fit)
 
     def _stop_aborted(self, refused: dict[str, Status]) -> list[str]:
         """Returns the others. Only an abort also stops what a source has going at its provider."""
@@ -251,22 +285,44 @@ class Worker(anyio.AsyncContextManagerMixin):
             id for id, status in refused.items() if not (status is Status.ABORTED and self._queue.abort(id))
         ]
 
-    async def _keep_requeueing(self) -> None:
+    # Giving them up.
+
+    def _give_back(self, streams: Collection[Stream]) -> None:
+        self._rests_until = anyio.current_time() + _REST
+        self._give_up([self._held[stream.id] for stream in streams])
+        for stream in streams:
+            self._queue.hand_over(stream.id)
+
+    def _give_up(self, helds: Iterable[_Held]) -> None:
+        for held in helds:
+            held.to_pass_on = held.stream is not None
+        self._given_up.notify()
+
+    async def _keep_passing_on(self) -> None:
+        """Release what we have given up, and find tasks for loose streams. Returns after the last of ours."""
         while True:
-            await self._fleet.queue_loose()
+            is_last = self._drained
+            await self._pass_on()
+            if is_last:
+                return
             if self._shared:
                 await self._shared.exchange()
-            await anyio.sleep(_BEAT)
+            if not self._drained:
+                with anyio.move_on_after(TICK if self._runner.stopping else _BEAT):
+                    await self._given_up.wait()
 
-
-class _JobSource(Source):
-    """Built only when it runs, so that a job that cannot be built fails as any stream does."""
-
-    def __init__(self, worker: Worker, request: Any) -> None:
-        self._worker, self._request = worker, request
-
-    async def run(self, sink: Sink) -> None:
-        await self._worker._run(self._request, sink)
+    async def _pass_on(self) -> None:
+        given_up = {id: held for id, held in self._held.items() if held.to_pass_on}
+        stopped = [id for id, held in given_up.items() if held.stream and held.stream.status.finished]
+        if stopped:
+            with anyio.move_on_after(2 * TICK):  # with nothing new, no write comes
+                await self._write_begun.wait()
+            await self._journal.confirm([])  # waits for a write that is under way
+            await self._fleet.call_for_each("release", stopped, self.name)
+        await self._fleet.queue_loose()
+        for id in stopped:  # only now, since ending their tasks would hold the hand-over up
+            given_up[id].to_pass_on = False
+        self._passed_on.notify()
 
 
 class _QueueJournal:
@@ -287,12 +343,11 @@ class _QueueJournal:
         worker = self._worker
         # Before its claim, an entry can only be the last of an earlier run of the same stream here.
         current = [entry for entry in entries if not ((held := worker._held.get(entry.id)) and held.stored)]
-        if worker._leaving:
-            worker._last_write_begun.set()
+        worker._write_begun.notify()
         try:
             refused = await worker._journal.write(current)
         except JournalError:
-            if not worker._leaving:
+            if not worker._drained:
                 raise
             return [entry.id for entry in entries]
         aborts = {entry.id for entry in current if entry.status is Status.ABORTED} if refused else ()

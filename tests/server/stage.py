@@ -51,7 +51,7 @@ class Puppet(Source):
 
     async def say(self, *chunks):
         """Returns once the chunks are stored, as one entry."""
-        sink = await until(lambda: self.sink)
+        sink = await until(lambda: self.sink and not self.sink.stopped and self.sink)
         sink.push([chunk for chunk in chunks if not isinstance(chunk, Done | Error)])
         await sink.persist()
         if isinstance(chunks[-1], Done | Error):
@@ -69,7 +69,8 @@ class Puppets(defaultdict):
         return True
 
     def source(self, messages, /, **params):
-        puppet = self[messages[-1]["content"]]
+        said = messages[-1]["content"]
+        puppet = self[said if isinstance(said, str) else "".join(part.get("text", "") for part in said)]
         puppet.messages = messages
         return puppet
 
@@ -125,10 +126,11 @@ class Reader:
 
 
 @asynccontextmanager
-async def served(app, prefix="", headers=BEARER):
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none"))
+async def served(app, prefix="", headers=BEARER, port=0, http="auto"):
+    config = uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none", http=http)
+    server = uvicorn.Server(config)
     server.capture_signals = nullcontext
-    with listen("127.0.0.1", 0) as listener:
+    with listen("127.0.0.1", port) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}{prefix}"
         server.config.load()
         server.lifespan = server.config.lifespan_class(server.config)

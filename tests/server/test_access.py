@@ -10,12 +10,15 @@ from tests.server.stage import BEARER, TOKEN, Reader, served
 pytestmark = pytest.mark.anyio
 
 MESSAGES = [{"role": "user", "parts": [{"type": "text", "text": "Hi"}]}]
-READS = [f"/v1/streams/ann.1{tail}" for tail in ("", "/events", "/approvals")] + ["/v1/chat/ann.1/stream"]
+READS = [f"/v1/streams/ann.1{tail}" for tail in ("", "/events", "/approvals", "/request", "/details")] + [
+    "/v1/chat/ann.1/stream"
+]
 MONITORS = ["/v1/streams", "/v1/overview", "/metrics"]
 CHANGES = [
     ("POST", "/v1/streams", {"id": "ann.1", "prompt": "ann.1"}),
     ("POST", "/v1/chat", {"id": "ann.1", "messages": MESSAGES}),
     ("POST", "/v1/streams/ann.1/approvals/p", {"approved": True}),
+    ("POST", "/v1/streams/ann.1/retry", {}),
     ("DELETE", "/v1/streams/ann.1", None),
     ("DELETE", "/v1/chat/ann.1/stream", None),
 ]

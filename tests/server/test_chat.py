@@ -22,7 +22,7 @@ from streamkit_engine import (
     ToolResult,
 )
 from streamkit_engine.server.ui_parts import UIMessage
-from tests.server.stage import BEARER, need
+from tests.server.stage import BEARER, need, until
 
 pytestmark = pytest.mark.anyio
 
@@ -87,6 +87,22 @@ async def test_it_reads_reasoning_tools_approvals_and_sources(chat, site, puppet
     assert by_type["source-url"]["url"] == "https://example.com"
     assert "streaming" not in json.dumps(parts)
 
+    picture = {"type": "file", "mediaType": "image/png", "url": "data:image/png;base64,AAAA"}
+    await chat.do("sendMessage", {"text": "And this?", "files": [picture]})
+    sent = await until(lambda: puppets["And this?"].messages)
+    assert [each["role"] for each in sent] == [
+        "user",
+        "assistant",
+        "tool",
+        "assistant",
+        "tool",
+        "assistant",
+        "user",
+    ]
+    assert sent[1]["tool_calls"][0]["function"] == {"name": "pay", "arguments": '{"sum":5}'}
+    assert (sent[2]["content"], sent[5]["content"]) == ("paid", " Paid 😀")
+    assert {"type": "image_url", "image_url": {"url": picture["url"]}} in sent[-1]["content"]
+
 
 async def test_it_resumes_after_a_cut_a_reload_and_the_end(chat, site, puppets):
     await chat.do("sendMessage", {"text": "Hi"})
@@ -147,11 +163,18 @@ async def test_a_failed_or_aborted_turn_is_never_ready_and_a_new_one_ends_the_la
 
 async def test_what_cannot_be_resumed_or_sent(site):
     assert (await site.get("/v1/chat/new/stream")).status_code == 204
-    text, file = {"type": "text", "text": "Hi"}, {"type": "file", "url": "data:,"}
+    text, file = {"type": "text", "text": "Hi"}, {"type": "file", "url": "file:///picture.png"}
     for messages, cause in [
         ([], "last message"),
         ([{"role": "user", "parts": [text]}, {"role": "assistant", "parts": []}], "approvals"),
-        ([{"role": "user", "parts": [text, file]}], "only text"),
+        ([{"role": "user", "parts": [text, file]}], "url must begin"),
+        ([{"role": "user", "parts": [text]}, {"role": "user", "parts": []}], "last message"),
+        ([{"role": "user", "parts": [{"type": "text"}]}], "message 1: each part"),
+        (
+            [{"role": "user", "parts": [text, {"type": "tool-pay", "toolCallId": "c"}]}],
+            "only the assistant's",
+        ),
+        ([{"role": "assistant", "parts": [{"type": "tool-pay"}]}], "has no 'toolCallId'"),
     ]:
         response = await site.post("/v1/chat", json={"id": "chat", "messages": messages})
         assert response.status_code == 400

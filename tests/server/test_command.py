@@ -7,12 +7,16 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+import anyio
 import httpx
 import pytest
 
+from benchmarks.cluster import Cluster
 from streamkit_engine import Text
-from streamkit_engine.workers import Worker
-from tests.server.stage import BEARER, TOKEN, Reader, Site
+from streamkit_engine.testing import Fault, Reply, ToolCall
+from streamkit_engine.workers import RedisService, Worker
+from tests.server.stage import BEARER, TOKEN, Reader, Site, until
+from tests.workers.helpers import followed, job
 
 SERVE = [sys.executable, "-m", "streamkit_engine", "serve", "--port", "0"]
 MODEL = ["--model", "openai:any", "--base-url", "http://127.0.0.1:1"]
@@ -95,3 +99,73 @@ def test_a_missing_extra_says_what_to_install(tmp_path):
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert ended.returncode == 2
     assert "pip install 'streamkit-engine[server]'" in ended.stderr
+
+
+PAYMENT = """
+import os, time
+
+
+def pay() -> str:
+    with open("payments", "a") as payments:
+        print(os.getpid(), file=payments)
+    while not os.path.exists("cleared"):
+        time.sleep(0.01)
+    return "receipt 7"
+"""
+
+
+def pays_until_it_has_a_receipt(request):
+    has_receipt = request.prompt != "pay" or "receipt 7" in request.tool_results
+    return None if has_receipt else Reply(tool_calls=[ToolCall("pay")])
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("signals", [1, 2])
+async def test_a_sigterm_during_a_payment_waits_for_it_and_a_second_does_not(
+    serve, simulator, tmp_path, signals
+):
+    (tmp_path / "bank.py").write_text(PAYMENT)
+    sim = simulator(reply=pays_until_it_has_a_receipt, tokens=5)
+    options = ["--model", "openai:any", "--base-url", sim.url, "--tools", "bank:pay", "--grace", "100"]
+    first = serve(*options)
+    async with Site(base_url=first.url, headers=BEARER, trust_env=False, timeout=30) as site:
+        await site.submit("pay")
+        await until((tmp_path / "payments").exists)
+        first.terminate()
+        assert "Waiting for running tools" in first.stderr.readline()
+        if signals == 2:
+            first.terminate()
+            assert first.wait(20) == 0
+            return
+        (tmp_path / "cleared").touch()
+        assert (first.wait(20), first.stderr.read()) == (0, "")
+        site.base_url = serve(*options).url
+        assert (await site.row("pay", "done"))["text"] == sim.answer("pay")
+    assert (tmp_path / "payments").read_text() == f"{first.pid}\n"
+
+
+@pytest.mark.anyio
+async def test_a_stopping_worker_passes_idle_streams_on_and_keeps_its_lease_for_a_payment(
+    redis_server, simulator, tmp_path
+):
+    def fault(request):
+        return Fault("stall", after=2) if (request.prompt, request.attempt) == ("idle", 1) else None
+
+    (tmp_path / "bank.py").write_text(PAYMENT)
+    sim = simulator(reply=pays_until_it_has_a_receipt, faults=fault, tokens=5)
+    options = ["--tools", "bank:pay", "--lease", "1", "--grace", "100"]
+    with Cluster(redis_server, sim.url, tmp_path) as cluster:
+        async with RedisService(redis_server.url) as service:
+            first = await cluster.add_worker(*options)
+            await service.submit_many({id: job(id) for id in ("pay", "idle")})
+            await until(lambda: (tmp_path / "payments").exists() and len(sim.requests) == 2)
+            first.terminate()
+            await cluster.add_worker(*options)
+            assert (await followed(service, "idle")).text == sim.answer("idle")
+            await anyio.sleep(1.2)  # a whole lease
+            assert cluster.streams_of(first) == ["pay"]
+            assert [each.name for each in await service.workers() if each.stopping] == [first.name]
+            (tmp_path / "cleared").touch()
+            assert (await followed(service, "pay")).text == sim.answer("pay")
+        assert (first.wait(20), cluster.tracebacks()) == (0, [])
+    assert (tmp_path / "payments").read_text() == f"{first.pid}\n"

@@ -1,15 +1,18 @@
+import os
+import tracemalloc
 from contextlib import asynccontextmanager
 
 import anyio
 import pytest
 
-from streamkit_engine import Client, ConfigError, Done, Status, StreamState, Text
+from streamkit_engine import Client, ConfigError, Done, Status, StreamState, Text, Usage
 from streamkit_engine.agents import Agent, tool
 from streamkit_engine.journal import Claim, SQLiteJournal
 from streamkit_engine.queue.approval import approval_key, decision
 from streamkit_engine.workers.local import LocalService
 from streamkit_engine.workers.service import Job
 from tests.server.stage import Puppets, until
+from tests.workers.helpers import client
 
 pytestmark = pytest.mark.anyio
 
@@ -68,15 +71,15 @@ async def test_a_wait_for_approval_survives_a_restart(local, simulator):
     async def asked():
         return StreamState((await service.store.get("a")).entry.chunks).attachments
 
-    async def streaming():
-        return (await service.workers())[0].running and await service.store.list(status=Status.STREAMING)
+    async def asked_again():
+        return (await service.workers())[0].awaiting_approval == ["a"]
 
     async with Client("openai:any", base_url=sim.url, api_key="none") as llm:
         async with local(Agent(llm, [pay])) as service:
             await service.submit("a", job("Pay"))
             [approval] = await until(asked)
         async with local(Agent(llm, [pay])) as service:
-            await until(streaming)
+            await until(asked_again)
             assert (paid, (await service.store.get("a")).entry.attempts) == ([], 1)
             assert await service.tell("a", approval_key(approval.id).name, decision(True))
             state = await followed(service, "a")
@@ -122,3 +125,71 @@ async def test_the_journal_of_an_unfinished_batch_is_refused(local, tmp_path):
     with pytest.raises(ConfigError, match="belongs to a batch"):
         async with local(Puppets()):
             pass
+
+
+async def test_the_backlog_waits_on_disk_and_runs_in_order(local):
+    started, go = [], anyio.Event()
+
+    def source(job):
+        async def chunks():
+            started.append(job.params["number"])
+            await go.wait()
+            yield Done()
+
+        return chunks
+
+    async with local(sources={"s": source}, concurrency=2) as service:
+        tracemalloc.start()
+        for number in range(200):
+            await service.submit(
+                f"s{number}", Job(params={"number": number, "_": os.urandom(50_000).hex()}, source="s")
+            )
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        assert held < 200 * 100_000 / 3
+        assert await service.abort("s2") and await service.abort("s100")  # next in line, and far back
+        assert await service.retry("s100")
+        go.set()
+        assert (await followed(service, "s100")).done
+    in_order = [0, 1, *range(3, 100), *range(101, 200), 100]
+    assert all(
+        abs(in_order.index(number) - at) < 2 for at, number in enumerate(started)
+    )  # two start together
+    assert sorted(started) == sorted(in_order)
+
+
+async def test_throughput_follows_ordinary_streams_after_an_estimate_that_was_too_high(local):
+    async def tokens():
+        return (await service.workers())[0].output_tokens
+
+    async with local(puppets := Puppets()) as service:
+        for id in ("long", "plain"):
+            await service.submit(id, job(id))
+        await puppets["long"].say(Text("x" * 40_000))
+        before = await tokens()
+        await puppets["long"].say(Usage(1, 1), Done())
+        await followed(service, "long")
+        await puppets["plain"].say(Text("one"), Text(" two"))
+        assert await tokens() == before + 2
+    async with local(puppets := Puppets()) as service:
+        await puppets["plain"].say(Text(" three"))
+        assert await tokens() == 1
+
+
+async def test_a_stray_401_fails_one_stream_and_a_revoked_key_none(local, simulator):
+    async def failures(ids):
+        return [id for id in ids if not (await followed(service, id)).done]
+
+    revoked, early, late = [], [f"a{n}" for n in range(40)], [f"b{n}" for n in range(40)]
+    sim = simulator(tokens=3, faults=lambda request: 401 if revoked or request.prompt == "a3" else None)
+    async with client(sim) as llm, local(llm, concurrency=4) as service:
+        for id in early:
+            await service.submit(id, job(id))
+        assert await failures(early) == ["a3"]
+        revoked.append(True)
+        for id in late:
+            await service.submit(id, job(id))
+        await until(llm.limits.halt)
+        assert "401" in await service.trouble()
+        revoked.clear()
+        assert await failures(late) == []

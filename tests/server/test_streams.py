@@ -1,3 +1,5 @@
+import asyncio
+from contextlib import AsyncExitStack
 from urllib.parse import quote
 
 import anyio
@@ -8,9 +10,10 @@ from starlette.routing import Mount
 
 from streamkit_engine import Approval, Done, Error, Text, ToolCallReady, Usage
 from streamkit_engine.errors import JournalError
+from streamkit_engine.journal import SQLiteJournal
 from streamkit_engine.server import create_app
-from streamkit_engine.workers import Job, RedisService
-from tests.server.stage import served, until
+from streamkit_engine.workers import Job, LocalService, RedisService
+from tests.server.stage import TOKEN, Reader, served, until
 
 pytestmark = pytest.mark.anyio
 
@@ -88,8 +91,83 @@ async def test_abort_keeps_the_text_and_stops_the_source(site, puppets):
     assert (await site.delete("/v1/streams/a")).json() == {"id": "a", "aborted": False}
 
 
+@pytest.mark.parametrize("ending", ["error", "aborted"])
+async def test_a_stream_that_did_not_finish_can_be_retried(site, service, puppets, ending):
+    async def retried():
+        return (await site.post("/v1/streams/a/retry")).json()["retried"]
+
+    await site.submit("a")
+    await puppets["a"].say(Text("Half"))
+    assert not await retried()
+    await (
+        puppets["a"].say(Error("no", retryable=False)) if ending == "error" else site.delete("/v1/streams/a")
+    )
+    reader = Reader(site, "a")
+    assert (await reader.take()).error
+    await until(lambda: puppets["a"].sink.stopped)
+    assert [await retried(), await retried()] == [True, False]
+    await puppets["a"].say(Text(" and"))
+    assert not [c for _, entry in await anext(service.follow("a")) for c in entry.chunks if type(c) is Error]
+    assert (await reader.take(2)).error is None
+    await puppets["a"].say(Text(" whole"), Done())
+    assert (await reader.take()).text == "Half and whole"
+    row = await site.row("a", "done")
+    assert (row["text"], row["error"], row["attempts"], await retried()) == ("Half and whole", None, 2, False)
+
+
+async def test_a_full_backlog_gets_a_429_and_a_stream_says_why_it_waits(store_url, puppets):
+    async def post(id):
+        return await site.post("/v1/streams", json={"id": id, "prompt": id})
+
+    async with AsyncExitStack() as stack:
+        if isinstance(store_url, str):
+            service, why = await stack.enter_async_context(RedisService(store_url)), "no worker is running"
+        else:
+            store, why = await stack.enter_async_context(SQLiteJournal(store_url)), "the server is stopping"
+            service = await stack.enter_async_context(LocalService(store, puppets))
+            await service.drain()
+        site = await stack.enter_async_context(served(create_app(service, token=TOKEN, max_pending=3)))
+        answers = await asyncio.gather(*map(post, "abcdef"))
+        assert sorted(each.status_code for each in answers) == [201] * 3 + [429] * 3
+        accepted, refused = (min(answers, key=lambda each: each.status_code * way) for way in (1, -1))
+        assert "limit of 3" in refused.text and refused.headers["retry-after"]
+        chat = {"id": "chat", "messages": [{"role": "user", "parts": [{"type": "text", "text": "Hi"}]}]}
+        assert (await site.post("/v1/chat", json=chat)).status_code == 429
+        id = accepted.json()["id"]
+        assert (accepted.json()["waiting"], (await site.row(id, "pending"))["waiting"]) == (why, why)
+        assert (await post(id)).status_code == 200
+        await site.delete(f"/v1/streams/{id}")
+        assert (await post("later")).status_code == 201
+
+
+async def test_a_full_redis_is_named(redis_server):
+    async with RedisService(redis_server.url) as service, served(create_app(service, token=TOKEN)) as site:
+        service.store.link.max_wait_for_room = 0
+        redis_server.command("CONFIG", "SET", "maxmemory", 1)
+        response = await site.post("/v1/streams", json={"prompt": "x"})
+        assert (response.status_code, "is full" in response.text) == (503, True)
+        assert (await site.get("/v1/overview")).json()["trouble"] == "Redis is full"
+
+
+async def test_streams_that_wait_for_approval_are_counted_and_listed(site, puppets):
+    async def listed():
+        query = {"awaiting_approval": True, "order": "newest"}
+        return [each["id"] for each in (await site.get("/v1/streams", params=query)).json()["streams"]]
+
+    async def both():
+        return await listed() == ["c", "a"]
+
+    for id in "abc":
+        await site.submit(id)
+        await puppets[id].say(Text("Hi") if id == "b" else Approval("p", "Pay?"))
+    await until(both)
+    assert (await site.get("/v1/overview")).json()["workers"][0]["awaiting_approval"] == 2
+    assert "approval" in (await site.row("a", "streaming"))["waiting"]
+
+
 async def test_an_unknown_stream_is_a_404(site):
-    for method, path in [("GET", ""), ("DELETE", ""), ("GET", "/events"), ("GET", "/approvals")]:
+    reads = [("GET", path) for path in ("", "/events", "/approvals", "/details", "/request")]
+    for method, path in [*reads, ("DELETE", ""), ("POST", "/retry")]:
         assert (await site.request(method, f"/v1/streams/none{path}")).status_code == 404
 
 

@@ -153,22 +153,23 @@ async def test_rpm_holds_for_all_workers_together(service, redis_url, simulator)
 async def test_tpm_is_shared_and_settled_and_a_pause_reaches_the_others(redis_url, simulator):
     from streamkit_engine import Usage
     from streamkit_engine.errors import RateLimited
+    from streamkit_engine.policies.limits import Applicant
 
     sim = simulator()
     one, other = client(sim, tpm=60_000), client(sim, tpm=60_000)
     async with Worker(redis_url, one), Worker(redis_url, other):
-        ticket = await one.limits.admit("a", 49_999, 1)
+        ticket = await one.limits.admit(Applicant(49_999, 1))
         assert await other.limits.shared.exchange() > 30
         one.limits.settle(ticket, Usage(1, 1), None)
         await one.limits.shared.exchange()
         assert await other.limits.shared.exchange() == 0
-        tickets = [await one.limits.admit(f"s{number}", 0, 1) for number in range(8)]
+        tickets = [await one.limits.admit(Applicant(0, 1)) for _ in range(8)]
         for ticket in tickets[2:]:
             one.limits.settle(ticket, None, RateLimited("slow down", retry_after=50))
         await one.limits.shared.exchange()
         assert await other.limits.shared.exchange() > 30
         with anyio.move_on_after(0.2):
-            await other.limits.admit("b", 0, 1)
+            await other.limits.admit(Applicant(0, 1))
             pytest.fail("a request went during the pause")
 
 
@@ -188,16 +189,32 @@ async def test_a_worker_with_a_bad_key_leaves_the_backlog_to_others(service, red
     assert {id: state.text for id, state in found.items()} == {id: sim.answer(id) for id in batch}
 
 
-async def test_with_no_fit_worker_a_job_fails_in_the_end_and_the_worker_recovers(
-    service, redis_url, simulator, monkeypatch
+async def test_with_no_fit_worker_streams_wait_and_say_why_until_the_endpoint_is_back(
+    service, redis_url, simulator
 ):
-    monkeypatch.setattr("streamkit_engine.policies.health._HALT", 0.3)
-    sim = simulator(tokens=5, faults=lambda request: 401 if request.prompt == "bad" else None)
-    await service.submit("bad", job("bad"))
-    async with worker(redis_url, sim):
-        assert (await followed(service, "bad")).error.kind == "AuthFailed"
-        await service.submit_many(jobs(20))
-        assert all(state.done for state in (await results(service, jobs(20))).values())
+    async def halted():
+        return any(each.halted for each in await service.workers())
+
+    def fault(request):
+        return 402 if spent else None
+
+    spent, batch = [True], jobs(20)
+    sim = simulator(tokens=5, faults=fault)
+    await service.submit_many(batch)
+    async with worker(redis_url, sim, 4):
+        await until(halted)
+        assert "402" in await service.trouble()
+        spent.clear()
+        assert all(state.done for state in (await results(service, batch)).values())
+
+
+async def test_a_worker_with_a_bad_key_and_a_good_fallback_works_on(service, redis_url, simulator):
+    bad, good, batch = simulator(api_key="other"), simulator(tokens=30, tokens_per_second=25), jobs(20)
+    await service.submit_many(batch)
+    async with worker(redis_url, bad, fallback=client(good)):
+        assert all(state.done for state in (await results(service, batch)).values())
+        assert [each.halted for each in await service.workers()] == [None]
+    assert good.statistics().requests == 20
 
 
 async def test_the_neighbours_of_a_job_that_kills_workers_are_not_blamed(service, redis_url):

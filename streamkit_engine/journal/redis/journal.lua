@@ -171,7 +171,7 @@ end
 local function reopen(id)
   call('PERSIST', log(mark(id, 'pending'), id))
   call('PERSIST', stream(id))
-  call('HDEL', stream(id), 'deaths', 'bounces', 'allowance')
+  call('HDEL', stream(id), 'deaths', 'allowance')
   call('ZREM', key('expiry'), id)
 end
 
