@@ -1,0 +1,83 @@
+"""Measure one endpoint: calibrate, and then warm up and measure at each load."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from random import Random
+
+from ..providers import Client
+from .figures import Level, Load, Measurement, Record, Targets
+from .load import Schedule, run_level
+from .search import next_rate
+from .stopwatch import Stopwatch
+from .workload import Workload
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """How to load an endpoint, and how to judge its replies."""
+
+    loads: Sequence[Load]
+    requests: int | None = None
+    duration: float | None = None
+    poisson: bool = False
+    warmup: int = 0
+    """Requests before each level, at its load, that are not counted."""
+    targets: Targets = field(default_factory=Targets)
+    search_for_share: float | None = None
+    """Search, from the first load, for the highest rate at which this share of the requests is good."""
+    stall_after: float = 5.0
+
+
+class Session:
+    """Its attributes can be read while it runs, and hold the finished levels after a cancellation."""
+
+    def __init__(self, llm: Client, workload: Workload, plan: Plan, base_url: str | None = None) -> None:
+        self.llm = llm
+        self.workload = workload
+        self.plan = plan
+        self.measurement = Measurement(model=llm.model, base_url=base_url)
+        self.records: list[list[Record]] = []
+        """For each finished level."""
+        self.activity = "calibrating"
+        self.watch: Stopwatch | None = None
+        """Of the level or warm-up that is running."""
+        self._sent = 0
+
+    async def run(self, on_level: Callable[[Level], None]) -> None:
+        """Opens the client. An error that every request would meet ends the session early."""
+        measurement, plan = self.measurement, self.plan
+        async with self.llm:
+            measurement.calibration = await self.workload.calibrate(self.llm)
+            for load in self._search() if plan.search_for_share else plan.loads:
+                if plan.warmup:
+                    await self._run("warming up", load, plan.warmup, None)
+                requests = plan.requests or (None if plan.duration else load.usual_requests)
+                level, records = await self._run("measuring", load, requests, plan.duration)
+                measurement.levels.append(level)
+                self.records.append(sorted(records, key=lambda record: record.number))
+                if self._is_good(level):
+                    measurement.highest_rate = load.rate
+                on_level(level)
+                if level.stopped:
+                    return
+
+    async def _run(
+        self, activity: str, load: Load, count: int | None, duration: float | None
+    ) -> tuple[Level, list[Record]]:
+        label = f"{activity} {len(self.records)}"
+        arrivals = Random(f"{self.workload.seed} {label} arrivals") if self.plan.poisson else None
+        requests = self.workload.requests(label, self.measurement.calibration, self._sent)
+        self.activity, self.watch = activity, Stopwatch(load, self.plan.targets, self.plan.stall_after)
+        level = await run_level(self.llm, Schedule(load, count, duration, arrivals), requests, self.watch)
+        self._sent += level.requests
+        return level, self.watch.records
+
+    def _search(self) -> Iterator[Load]:
+        verdicts: dict[float, bool] = {}
+        while rate := next_rate(self.plan.loads[0].rate or 1, verdicts):
+            yield Load(rate=rate)
+            verdicts[rate] = self._is_good(self.measurement.levels[-1])
+
+    def _is_good(self, level: Level) -> bool:
+        wanted = self.plan.search_for_share
+        return wanted is not None and not level.stopped and (level.good_share or 0) >= wanted
