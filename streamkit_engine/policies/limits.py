@@ -19,7 +19,7 @@ import anyio
 
 from ..chunks import Usage
 from ..errors import ConfigError, RateLimited, StreamError, Unavailable
-from ..runtime.tasks import Signal
+from ..runtime.tasks import Signal, loop_clock
 from .balance import Balance
 from .health import may_be_the_endpoints
 from .member import Member
@@ -93,7 +93,7 @@ class Limits:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self._backend: object = None
+        self._on_trio, self._clock = False, anyio.current_time
         self._issued_at = -math.inf
         self._members = [Member(n, self.rpm, self.tpm, self.max_wait) for n in range(self.size or 1)]
         self._balance = Balance()
@@ -144,7 +144,7 @@ class Limits:
         self._line[place] = None
         try:
             if len(self._line) > 1:
-                if refusal := self._refusal(applicant, anyio.current_time()):
+                if refusal := self._refusal(applicant, self._clock()):
                     await self._start_due_probe(applicant)
                     raise refusal
                 place.called = anyio.Event()
@@ -159,27 +159,35 @@ class Limits:
 
     def _check_clock(self) -> None:
         # Each run of trio has a clock of its own, on which our moments may lie hours ahead.
-        backend = anyio.get_cancelled_exc_class()
-        if self._backend is not backend or anyio.current_time() < self._issued_at:
-            if self._backend is not None:
-                self._start_afresh()
-            self._backend = backend
+        clock = loop_clock()
+        is_trio = not hasattr(clock, "__self__")
+        if self._issued_at > -math.inf and (is_trio != self._on_trio or clock() < self._issued_at):
+            self._start_afresh()
+        self._on_trio, self._clock = is_trio, clock
 
     def _outcome_now(self, applicant: Applicant) -> Ticket | StreamError | None:
         """None if there is anything to wait for, or a probe to start."""
-        now = anyio.current_time()
+        now, member = self._clock(), self._members[0]
+        if self.size <= 1 and not (
+            member.health.down or member.health.suspected or self.shared
+        ):  # as is usual
+            tokens = self._expected_tokens(applicant)
+            if member.free_at(tokens) > now:
+                return None
+            self._issued_at = now
+            return member.issue(applicant, tokens, applicant.prober, now)
         if self._member_to_probe(applicant, now) or (self.shared and not self.shared.free):
             return None
         tokens = self._expected_tokens(applicant)
-        member, _ = self._choose(applicant, tokens, now)
+        chosen, _ = self._choose(applicant, tokens, now)
         refusal = self._refusal(applicant, now)
-        return self._issue(member, applicant, tokens) if member and not refusal else refusal
+        return self._issue(chosen, applicant, tokens) if chosen and not refusal else refusal
 
     async def _wait_at_front(self, applicant: Applicant) -> Ticket | StreamError:
         while True:
             if await self._start_due_probe(applicant):
                 continue
-            now, tokens = anyio.current_time(), self._expected_tokens(applicant)
+            now, tokens = self._clock(), self._expected_tokens(applicant)
             if refusal := self._refusal(applicant, now):
                 return refusal
             member, look_at = self._choose(applicant, tokens, now)
@@ -241,7 +249,7 @@ class Limits:
         return applicant.input_tokens + int(min(self._typical_output, applicant.max_tokens or math.inf))
 
     def _issue(self, member: Member, applicant: Applicant, tokens: int) -> Ticket:
-        self._issued_at = anyio.current_time()
+        self._issued_at = self._clock()
         return member.issue(applicant, tokens, applicant.prober, self._issued_at)
 
     # Probes and verdicts.
@@ -257,13 +265,13 @@ class Limits:
         return None
 
     async def _start_due_probe(self, applicant: Applicant) -> bool:
-        member = self._member_to_probe(applicant, anyio.current_time())
+        member = self._member_to_probe(applicant, self._clock())
         if member and applicant.prober:
             await self._probe(member, applicant.prober)
         return member is not None
 
     async def _probe(self, member: Member, prober: Prober) -> None:
-        await prober(member.issue(None, _PROBE_TOKENS, prober, anyio.current_time()))
+        await prober(member.issue(None, _PROBE_TOKENS, prober, self._clock()))
 
     async def is_endpoints_fault(self, ticket: Ticket, error: StreamError, *, insist: bool) -> bool:
         """The verdict on a request that has failed. With `insist`, it is worth a probe."""
@@ -271,13 +279,13 @@ class Limits:
         health = member.health
         if not (may_be_the_endpoints(error) or health.suspected):
             return False
-        probe_at = anyio.current_time() + _OTHERS_FIRST
+        probe_at = self._clock() + _OTHERS_FIRST
         wants_verdict = insist or health.suspected or health.probing
         while (
             ticket.prober and wants_verdict and not (health.blames_endpoint(ticket) or health.clears(ticket))
         ):
             no_other_evidence = health.suspected or not (member.in_flight and health.has_served)
-            if not health.probing and (no_other_evidence or anyio.current_time() >= probe_at):
+            if not health.probing and (no_other_evidence or self._clock() >= probe_at):
                 health.suspect(error)
                 await self._probe(member, ticket.prober)
             else:
@@ -295,7 +303,7 @@ class Limits:
     def is_throttled(self, ticket: Ticket) -> bool:
         """The request's endpoint is known to serve, but at a limited rate."""
         member = self._members[ticket.member]
-        return member.pace.limits_all(anyio.current_time()) and member.health.has_served
+        return member.pace.limits_all(self._clock()) and member.health.has_served
 
     def is_alone(self, ticket: Ticket) -> bool:
         """It is the only request that there has been."""
@@ -308,11 +316,11 @@ class Limits:
     # What became of a ticket.
 
     def read_headers(self, ticket: Ticket, headers: Mapping[str, str]) -> None:
-        self._members[ticket.member].read_headers(ticket, headers, anyio.current_time())
+        self._members[ticket.member].read_headers(ticket, headers, self._clock())
 
     def served(self, ticket: Ticket) -> None:
         """The request's first chunk has come."""
-        self._members[ticket.member].served(ticket, anyio.current_time())
+        self._members[ticket.member].served(ticket, self._clock())
         self._changed.notify()
 
     def settle(
@@ -324,9 +332,10 @@ class Limits:
         done: bool = False,
     ) -> None:
         """The request is over: `done`, failed or, with neither, cancelled."""
-        member, now = self._members[ticket.member], anyio.current_time()
+        member, now = self._members[ticket.member], self._clock()
         if usage and usage.output_tokens and not error:
-            self._correct(member, ticket, usage.total_tokens)
+            if self.tpm:
+                self._correct(member, ticket, usage.total_tokens)
             if ticket.stream is not None:
                 self._typical_output += (usage.output_tokens - self._typical_output) / 4
         elif error and not ticket.served:

@@ -46,8 +46,8 @@ class Announced:
     def read(self, headers: Mapping[str, str], spent: int, now: float) -> None:
         """`spent` is our running total as it stood after the request that these headers answer."""
         for remaining_name, reset_name in self._names:
-            remaining = headers.get(remaining_name, "")
-            if remaining.isdecimal() and len(remaining) < 16 and spent > self._as_of:
+            remaining = headers.get(remaining_name)
+            if remaining and remaining.isdecimal() and len(remaining) < 16 and spent > self._as_of:
                 self._as_of = spent
                 self._ceiling = spent + int(remaining)
                 self._resets_at = now + min(_seconds_until(headers.get(reset_name, "")), _LONGEST_HOLD)

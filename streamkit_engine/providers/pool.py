@@ -60,6 +60,7 @@ class Pool:
 
     def route(self, through: Callable[[Endpoint], EndpointRoute], asked: Any, sink: Sink) -> Route:
         """`through` makes one member's route. `asked` is the tools, the system prompt and the messages."""
+        self.transport.require_open()
         route = (
             through(self.endpoints[0]) if len(self.endpoints) == 1 else _PoolRoute(self, through, asked, sink)
         )

@@ -23,17 +23,17 @@ what follows a callback looks at the phase again.
 """
 
 from contextvars import Context
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import partial
 from logging import DEBUG, WARNING
 from typing import Any
 
 from ..adapters.failures import cause_of
-from ..chunks import Chunk, Done, Error, Rewind
+from ..chunks import NO_USAGE, Chunk, Done, Error, Rewind
 from ..errors import SourceError, TakenOver
 from ..resume.loop import CallbackFailed
 from ..resume.source import Source
-from ..runtime.log import log
+from ..runtime.log import is_logged, log
 from ..state import Status
 from .journal import Claim, Entry
 from .run import Run
@@ -42,7 +42,7 @@ from .slots import Place
 from .stream import Stream, Timings
 
 
-class Phase(Enum):
+class Phase(IntEnum):  # a plain Enum is slow to hash
     WAITING = auto()
     CLAIMING = auto()
     RUNNING = auto()
@@ -132,12 +132,11 @@ class QueuedStream(Stream):
     def _start(self) -> None:
         self._move("start")
         self._place, self._run = None, Run(self._scheduler, self, self._finish)
-        self._scheduler.spawn(self, self._work, self._run)
+        self._scheduler.start(self, partial(self._work, self._run))
 
     async def _work(self, run: Run) -> None:
         scheduler = self._scheduler
         try:
-            await scheduler.in_turn(self)
             with run.scope:
                 if scheduler.recorder and not run.stopped:
                     self._restore(run, await scheduler.recorder.claim(self._claim))
@@ -175,7 +174,8 @@ class QueuedStream(Stream):
         try:
             if spending and (spent := spending.job_error()):
                 raise spent
-            log(DEBUG, "stream.start", stream=self.id, attempt=self.attempts + 1)
+            if is_logged(DEBUG):
+                log(DEBUG, "stream.start", stream=self.id, attempt=self.attempts + 1)
             await self.source.run(run)
             if not run.stopped:
                 raise SourceError("the source returned without finishing the stream")
@@ -256,11 +256,13 @@ class QueuedStream(Stream):
         self.error, self.timings.finished = error, scheduler.clock()
         del scheduler.unfinished[self.id]
         scheduler.publish(self, status, *last)
-        scheduler.tally.finished(self, self.usage - self._counted)
+        scheduler.tally.finished(
+            self, self.usage if self._counted is NO_USAGE else self.usage - self._counted
+        )
         self._counted = self.usage
         if error:
             log(WARNING, "stream.error", stream=self.id, attempt=self.attempts, cause=cause_of(error))
-        else:
+        elif is_logged(DEBUG):
             log(DEBUG, f"stream.{status}", stream=self.id, attempt=self.attempts)
         for callback in tuple(scheduler.on_finished):
             callback(self)

@@ -117,6 +117,7 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
         recorder = None if self._journal is None else Recorder(self._journal, QueuedStream.taken_over)
         scheduler = Scheduler(tasks, self._slots, self._tally, recorder)
         scheduler.patient = self._patient
+        tasks.start_soon(scheduler.watchdog.run)
         scheduler.on_finished.append(self._call_on_end)
         if recorder:
             self._ticks.append(recorder.tick)
@@ -164,6 +165,7 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
                         scheduler.recorder.forget(stream)
                     stream.abort_unstored()
         finally:
+            scheduler.watchdog.stop()
             if scheduler.recorder:
                 scheduler.recorder.claims.close()
             for tick in self._ticks:
@@ -197,7 +199,7 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
         while that stays equal.
         """
         scheduler, source = self._scheduler, as_source(source)
-        if not isinstance(priority, int | float) or math.isnan(priority):
+        if not isinstance(priority, (int, float)) or math.isnan(priority):
             raise ConfigError(f"priority must be a number; got {priority!r}")
         if scheduler.recorder:
             request = source.request if request is None else snapshot(request)
@@ -214,14 +216,18 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
         self, source: Source | Factory, *, id: str | None = None, priority: float = 0, request: Any = None
     ) -> Stream:
         """As `enqueue`, but first wait until fewer than `max_pending` streams wait for a slot."""
+        scheduler = self._scheduler
         await anyio.lowlevel.checkpoint_if_cancelled()
-        slots, scheduler = self._slots, self._scheduler
-        async with self._submitters:
-            while self._max_pending is not None and slots.waiting >= self._max_pending + max(slots.free, 0):
-                if not scheduler.open:
-                    break
-                await scheduler.changed.wait()
-            return self.enqueue(source, id=id, priority=priority, request=request)
+        if self._submitters.locked() or self._is_full:
+            async with self._submitters:
+                while self._is_full and scheduler.open:
+                    await scheduler.changed.wait()
+        return self.enqueue(source, id=id, priority=priority, request=request)
+
+    @property
+    def _is_full(self) -> bool:
+        slots = self._slots
+        return self._max_pending is not None and slots.waiting >= self._max_pending + max(slots.free, 0)
 
     @property
     def streams(self) -> list[Stream]:
@@ -304,7 +310,8 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
     def _call_on_end(self, stream: Stream) -> None:
         if callback := self._on_end.get(stream.status):
             try:
-                if inspect.isawaitable(called := callback(stream)):
+                called = callback(stream)
+                if called is not None and inspect.isawaitable(called):
                     self._callbacks_running += 1
                     self._tasks.start_soon(self._await_callback, called)
             except Exception as error:

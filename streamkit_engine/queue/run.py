@@ -37,7 +37,7 @@ class Run(Sink):
         super().__init__(stream.id, stream.state, scheduler.slices)
         self.memo = stream.memo
         self.left_to_others = False
-        self.patient = scheduler.patient
+        self.patient, self.watchdog = scheduler.patient, scheduler.watchdog
         self._on_done = on_done
         self._acts = 0
         self._after_acting: Callable[[], None] | None = None

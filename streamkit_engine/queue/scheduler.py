@@ -5,11 +5,12 @@ It decides nothing about any one stream. That is in life.py.
 - `unfinished` holds a stream from when it is added until its end is reported; an id is in it once.
 - A slot is taken from when a stream leaves the line until its task has cleaned up, which may be after its end
   was reported. A stream that waits for a person gives its slot back meanwhile.
-- Tasks start in the order in which they got their slots.
+- Streams start in the order in which they got their slots, each in a copy of its own context variables.
+- A task that has finished one stream takes the next, since starting a task costs as much as ten tokens.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
 from typing import Any, Generic
 
@@ -19,7 +20,8 @@ from anyio.lowlevel import cancel_shielded_checkpoint
 from ..chunks import Chunk
 from ..runtime.collector import fewer_collections
 from ..runtime.slices import TimeSlices
-from ..runtime.tasks import Signal, loop_clock
+from ..runtime.tasks import Signal, loop_clock, run_in_context
+from ..runtime.watchdog import Watchdog
 from ..state import Status
 from .budget import Spending
 from .recorder import Recorder
@@ -37,6 +39,7 @@ class Scheduler(Generic[S]):
         self.recorder = recorder
         self.clock = loop_clock()
         self.slices = TimeSlices()
+        self.watchdog = Watchdog()
         self.spending: Spending | None = None
         self.listeners: tuple[Listener, ...] = ()
         self.on_first_chunk: Callable[[], None] | None = None
@@ -49,7 +52,8 @@ class Scheduler(Generic[S]):
         self.open = True
         self.patient = False
         self._tasks = tasks
-        self._starting: deque[S] = deque()
+        self._starting: deque[tuple[S, Callable[[], Coroutine[Any, Any, None]]]] = deque()
+        self._takers = 0  # tasks that are about to look in `_starting`
         self._crowded: ExitStack | None = None
 
     @property
@@ -69,22 +73,34 @@ class Scheduler(Generic[S]):
             self.slices.streams = self.slots.taken
         self.changed.notify()
 
-    def spawn(self, stream: S, task: Callable[..., Any], *args: Any) -> None:
-        """Start the stream's task. It must begin with `in_turn`, and end with `retire`."""
+    def start(self, stream: S, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Have a task run the stream's `work`, which must call `retire` as it ends."""
         self.working.add(stream)
-        self._starting.append(stream)
+        self._starting.append((stream, work))
         if len(self.working) > _CROWD and not self._crowded:
             self._crowded = ExitStack()
             self._crowded.enter_context(fewer_collections())
-        # The task is spawned by whichever stream freed the slot, but belongs to whoever enqueued it.
-        stream.context.copy().run(self._tasks.start_soon, task, *args)
+        if len(self._starting) > self._takers:
+            self._takers += 1
+            self._tasks.start_soon(self._take_streams)
 
-    async def in_turn(self, stream: S) -> None:
-        while self._starting[0] is not stream:  # trio starts tasks in no fixed order
-            await cancel_shielded_checkpoint()
-        self._starting.popleft()
+    async def _take_streams(self) -> None:
+        try:
+            while self._starting:
+                stream, work = self._starting.popleft()
+                self._takers -= 1
+                waited = await run_in_context(stream.context.copy(), work())
+                del stream, work
+                if not waited and self._starting:
+                    await cancel_shielded_checkpoint()
+        finally:
+            self._takers -= 1
+            if len(self._starting) > self._takers:  # this task is leaving with an error
+                self._takers += 1
+                self._tasks.start_soon(self._take_streams)
 
     def retire(self, stream: S) -> None:
+        self._takers += 1
         self.working.discard(stream)
         if self._crowded and len(self.working) < _CROWD // 2:
             self._crowded.close()
@@ -95,7 +111,8 @@ class Scheduler(Generic[S]):
         self.tally.statuses[stream.status] -= 1
         self.tally.statuses[status] += 1
         stream.status = status
-        stream.state.apply(chunks)
+        if chunks:
+            stream.state.apply(chunks)
         for listener in stream.listeners:
             listener(stream, list(chunks))
 

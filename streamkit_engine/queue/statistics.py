@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Collection, Iterable
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
@@ -61,7 +61,7 @@ class Tally:
         self.statuses = dict.fromkeys(Status, 0)
         self._retries: Counter[str] = Counter()
         self._answers: Counter[tuple[int | None, str]] = Counter()
-        self._usage = Usage()
+        self._spent = [Usage()]
         self._first_tokens: deque[float] = deque(maxlen=_SAMPLES)
         self._speeds: deque[float] = deque(maxlen=_SAMPLES)
 
@@ -76,16 +76,25 @@ class Tally:
         self._first_tokens.append(seconds)
 
     def finished(self, stream: Stream, spent: Usage) -> None:
-        self._usage += spent
+        self._spent.append(spent)
+        if len(self._spent) > _SAMPLES // 16:
+            self._add_up()
         first, last = stream.timings.first_chunk, stream.timings.finished
         if stream.status is Status.DONE and first is not None and last is not None and last > first:
-            self._speeds.append(stream.state.generated_tokens / (last - first))
+            self._speeds.append((spent.output_tokens or stream.state.generated_tokens) / (last - first))
+
+    def _add_up(self) -> Usage:
+        """A column at a time, which is many times quicker than one stream at a time."""
+        *counts, raws = zip(*map(msgspec.structs.astuple, self._spent), strict=True)
+        totals: list[Any] = [*map(sum, counts), next(filter(None, reversed(raws)), None)]
+        self._spent = [Usage(*totals)]
+        return self._spent[0]
 
     def snapshot(self, lags: Collection[float]) -> Statistics:
         return Statistics(
             **{status.value: count for status, count in self.statuses.items()},
             retries=dict(self._retries),
-            usage=self._usage,
+            usage=self._add_up(),
             time_to_first_token=Percentiles.of(self._first_tokens),
             tokens_per_second=Percentiles.of(self._speeds),
             tick_lag=Percentiles.of(lags),

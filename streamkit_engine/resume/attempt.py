@@ -15,13 +15,14 @@ from dataclasses import dataclass
 import anyio
 
 from ..adapters import Decoder
-from ..chunks import Chunk, Done, Error, Usage
+from ..chunks import Chunk, Done, Error, Text, Usage
 from ..errors import ProtocolError, StreamTimeout, Truncated
 from ..runtime.tasks import loop_clock
 from ..state import estimate_tokens
 from .joins import Join
 from .source import Sink
 
+_ENDINGS = frozenset((Usage, Done, Error))
 _TRAILER = 1.0  # for the usage report that follows a finish reason
 _DRAIN = 0.25  # for the end of the body, without which the connection is not reused
 # Moving a deadline costs as much as decoding a token, so it is set this much late and moved as rarely.
@@ -59,6 +60,7 @@ class LiveAttempt:
         "_on_first",
         "_renew_at",
         "deadline",
+        "due",
         "ended",
         "error",
         "on_headers",
@@ -91,14 +93,23 @@ class LiveAttempt:
         self._renew_at = -math.inf
         self._deltas = self._events = 0
         self._blank = (-1, 0.0, 0)  # a run of blank reads: the decoder's events then, its start, its length
-        self._earlier = self._characters()
-        self.scope = anyio.CancelScope(deadline=self._clock() + self._first_chunk)
+        self._earlier = join.characters if join else 0  # with no join, the stream is empty
+        self.scope = anyio.CancelScope()
+        self._set_due(self._clock() + self._first_chunk)
         self.started = False
         """A chunk has come."""
         self.ended = False
         """Nothing more is taken: the attempt has finished, failed or been dropped."""
         self.error: BaseException | None = None
         self.usage: Usage | None = None
+
+    def _set_due(self, due: float) -> None:
+        self.due = due
+        watchdog = self.sink.watchdog
+        if watchdog is None:
+            self.scope.deadline = due
+        elif due < watchdog.looks_at:
+            watchdog.look_by(due)
 
     def push(self, chunks: list[Chunk]) -> None:
         """Take a batch, in which `Done` or `Error` can only be last. An empty one is a sign of life."""
@@ -129,7 +140,7 @@ class LiveAttempt:
             self.push(chunks)
             if decoder.complete and not self.ended:
                 self._renew_at = -math.inf  # if more does come, the idle limit is back
-                self.scope.deadline = self._clock() + _TRAILER
+                self._set_due(self._clock() + _TRAILER)
 
     def _push_without_progress(self, chunks: list[Chunk]) -> None:
         """Blank text is kept, but moves no deadline."""
@@ -147,7 +158,8 @@ class LiveAttempt:
     def hold_deadline(self) -> None:
         """We have stopped reading, so silence is no stall. The next push brings the idle limit back."""
         if not self.ended:
-            self._renew_at, self.scope.deadline = -math.inf, math.inf
+            self._renew_at = -math.inf
+            self._set_due(math.inf)
 
     def salvage(self, decoder: Decoder) -> None:
         """The reply was cut or timed out. It is whole only if no more than its trailer was missing."""
@@ -157,17 +169,18 @@ class LiveAttempt:
 
     def _renew(self, now: float, chunks: list[Chunk]) -> None:
         if not self.started:
-            if all(isinstance(chunk, Usage | Error) for chunk in chunks):
+            is_text = chunks and type(chunks[0]) is Text
+            if not is_text and all(isinstance(chunk, (Usage, Error)) for chunk in chunks):
                 if now + self._idle < math.inf:
-                    self.scope.deadline = max(self.scope.deadline, now + self._idle)
+                    self._set_due(max(self.due, now + self._idle))
                 return
             self.started = True
             self._on_first(self)
         self._renew_at = now + self._idle * _SLACK
-        self.scope.deadline = self._renew_at + self._idle
+        self._set_due(self._renew_at + self._idle)
 
     def _take_ending(self, chunks: list[Chunk]) -> None:
-        content: list[Chunk] = [chunk for chunk in chunks if not isinstance(chunk, Usage | Done | Error)]
+        content: list[Chunk] = [chunk for chunk in chunks if type(chunk) not in _ENDINGS]
         if content:
             self.push(content)
         for chunk in chunks:
@@ -178,7 +191,7 @@ class LiveAttempt:
                 self.fail(chunk.exception())
             elif type(chunk) is Done:
                 self.ended = True
-                self.scope.deadline = self._clock() + _DRAIN
+                self._set_due(self._clock() + _DRAIN)
                 self._on_done(self, self._join.close(chunk) if self._join else chunk)
 
     def fail(self, error: BaseException) -> None:
@@ -193,6 +206,8 @@ class LiveAttempt:
 
     def conclude(self) -> None:
         """The attempt's task has come back. If it never said how it ended, say so now."""
+        if self.ended:
+            return
         if not self.scope.cancel_called:
             self.fail(
                 Truncated("the source ended without a Done chunk; yield Done() once the answer is whole")

@@ -47,7 +47,7 @@ class RouteChoice:
 
     @property
     def is_author(self) -> bool:
-        return (_AUTHOR.get(self._sink.memo) or _FIRST) == self._name
+        return bool(self._sink.memo.get(_AUTHOR.name, _FIRST) == self._name)
 
     def become_author(self) -> None:
         if not self.is_author:

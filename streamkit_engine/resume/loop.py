@@ -34,7 +34,7 @@ from ..chunks import Done
 from ..errors import StreamError, StreamTimeout, Truncated
 from ..policies.tickets import Ticket
 from ..runtime.log import log
-from ..runtime.tasks import task_group
+from ..runtime.tasks import loop_clock, task_group
 from ..state import estimate_tokens
 from .attempt import Attempt, LiveAttempt
 from .choice import RouteChoice
@@ -73,7 +73,8 @@ class RetryLoop:
 
     async def run(self) -> None:
         # The first route's limit is for the whole stream, and a fallback's for its own attempts.
-        deadline = anyio.current_time() + (self._choice.route.policy.timeouts.total or math.inf)
+        total = self._choice.route.policy.timeouts.total
+        deadline = anyio.current_time() + total if total else math.inf
         try:
             while not await self._try_route(self._choice.route, deadline):
                 assert self._error
@@ -106,9 +107,11 @@ class RetryLoop:
     async def _retry(self, route: Route) -> None:
         """Returns when the stream has finished, or `_error` is the route's last word."""
         sink, limits = self._sink, route.limits
-        started_at = anyio.current_time()
+        started_at = loop_clock()()
         retrying: Retrying | None = None
         while True:
+            if sink.stopped:  # its cancellation may not have arrived, and nothing more must be sent
+                await anyio.sleep_forever()
             try:
                 ticket = await self._choice.admit(retrying.avoid if retrying else ())
             except StreamError as halt:
@@ -202,7 +205,9 @@ class RetryLoop:
 
     async def _request(self, route: Route, ticket: Ticket | None, plan: Plan) -> BaseException | None:
         sink, limits, timeouts = self._sink, route.limits, route.policy.timeouts
-        if any(rival.started for rival in self._rivals):  # the race was won while this hedge waited
+        if self._rivals and any(
+            rival.started for rival in self._rivals
+        ):  # the race was won while this hedge waited
             if limits and ticket:
                 limits.settle(ticket)
             return None
@@ -234,12 +239,16 @@ class RetryLoop:
             if limits and ticket:
                 attempt.on_headers = partial(limits.read_headers, ticket)
             self._rivals[attempt] = ticket, record
+            if sink.watchdog:
+                sink.watchdog.watched.add(attempt)
             sink.begin_attempt()
             with attempt.scope:
                 await plan.run(attempt)
             attempt.conclude()
             return attempt.error
         finally:
+            if sink.watchdog:
+                sink.watchdog.watched.discard(attempt)
             if limits and ticket:
                 failure = classify(attempt.error) if attempt.error else None
                 limits.settle(ticket, attempt.usage, failure, done=record.outcome == "done")

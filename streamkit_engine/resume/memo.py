@@ -4,7 +4,6 @@ A journal stores the memo as JSON data under the keys' names, so the names are a
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -15,8 +14,7 @@ Memo = dict[str, Any]
 """A value is of its key's type if this process remembered it, and JSON data if a journal gave it back."""
 
 
-@dataclass(frozen=True, slots=True)
-class Key(Generic[T]):
+class Key(msgspec.Struct, Generic[T], frozen=True):
     """The name and the type of one note. `Sink.remember` writes it."""
 
     name: str
@@ -24,4 +22,4 @@ class Key(Generic[T]):
 
     def get(self, memo: Mapping[str, Any]) -> T | None:
         value = memo.get(self.name)
-        return None if value is None else msgspec.convert(value, self.type)
+        return value if value is None or type(value) is self.type else msgspec.convert(value, self.type)

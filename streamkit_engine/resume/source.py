@@ -13,6 +13,7 @@ from ..chunks import Chunk, Done
 from ..errors import SourceError
 from ..messages import Message
 from ..runtime.slices import TimeSlices
+from ..runtime.watchdog import Watchdog
 from ..state import StreamState
 from .ledger import AttemptRecord, record_key
 from .memo import Key, Memo
@@ -25,7 +26,7 @@ Factory = Callable[[], AsyncIterable[Chunk] | Awaitable[AsyncIterable[Chunk]]]
 class Sink:
     """A stream as its source sees it. This base only collects; a `StreamQueue` also delivers and stores."""
 
-    __slots__ = ("attempts", "id", "memo", "patient", "slices", "state", "stopped")
+    __slots__ = ("attempts", "id", "memo", "patient", "slices", "state", "stopped", "watchdog")
 
     def __init__(self, id: str, state: StreamState, slices: TimeSlices) -> None:
         self.id = id
@@ -35,6 +36,8 @@ class Sink:
         self.attempts = 0
         self.memo: Memo = {}
         """What was remembered, in this run or the one that it carries on."""
+        self.watchdog: Watchdog | None = None
+        """Keeps its attempts' time limits. Without one, each has a timer of its own."""
         self.patient = False
         """While the endpoint is at fault the stream waits, for however long, and does not fail."""
         self.stopped = False

@@ -6,14 +6,21 @@ import sys
 _logger = logging.getLogger("streamkit")
 
 
+def _is_configured() -> bool:
+    return "structlog" in sys.modules and sys.modules["structlog"].is_configured()
+
+
+def is_logged(level: int) -> bool:
+    """Whether anyone listens. Until then structlog, which is slow to import, is not imported."""
+    return (_logger.isEnabledFor(level) and _logger.hasHandlers()) or _is_configured()
+
+
 def log(level: int, event: str, **fields: object) -> None:
-    # Importing structlog takes longer than the rest of the package, so wait until someone listens.
-    configured = "structlog" in sys.modules and sys.modules["structlog"].is_configured()
-    if not configured and not (_logger.isEnabledFor(level) and _logger.hasHandlers()):
+    if not is_logged(level):
         return
     import structlog
 
-    if configured:
+    if _is_configured():
         logger = structlog.get_logger(_logger.name)
     else:  # left to itself, structlog would print to standard output
         renderer = structlog.processors.LogfmtRenderer(key_order=["event"])

@@ -2,8 +2,11 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator, Callable
+import types
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from contextlib import asynccontextmanager
+from contextvars import Context
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
@@ -16,11 +19,20 @@ def next_tick(now: float) -> float:
     return (now // TICK + 1) * TICK
 
 
+def _asyncio_loop() -> asyncio.AbstractEventLoop | None:
+    """None on trio. Asking anyio costs a microsecond, and a request would ask a dozen times."""
+    if "trio" in sys.modules and sys.modules["trio"].lowlevel.in_trio_task():
+        return None
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
 def loop_clock() -> Callable[[], float]:
-    """`anyio.current_time`, at a fifth of the cost."""
-    if anyio.get_cancelled_exc_class() is asyncio.CancelledError:
-        return asyncio.get_running_loop().time
-    clock: Callable[[], float] = sys.modules["trio"].current_time
+    """`anyio.current_time`, at a fifth of the cost. Those of two asyncio loops are not equal."""
+    loop = _asyncio_loop()
+    clock: Callable[[], float] = loop.time if loop else sys.modules.get("trio", anyio).current_time
     return clock
 
 
@@ -47,17 +59,46 @@ async def task_group() -> AsyncIterator[TaskGroup]:
 class Signal:
     """Wakes whoever is waiting now. Waiters check their own condition in a loop."""
 
-    __slots__ = ("_event",)
+    __slots__ = ("_waiters",)
 
     def __init__(self) -> None:
-        self._event: anyio.Event | None = None
+        self._waiters: dict[Any, None] | None = None
 
     def notify(self) -> None:
-        if self._event is not None:
-            self._event.set()
-            self._event = None
+        if self._waiters:
+            waiters, self._waiters = self._waiters, None
+            for waiter in waiters:
+                if isinstance(waiter, anyio.Event):
+                    waiter.set()
+                elif not waiter.done():
+                    waiter.set_result(None)
 
     async def wait(self) -> None:
-        if self._event is None:
-            self._event = anyio.Event()
-        await self._event.wait()
+        loop = _asyncio_loop()
+        waiter: Any = loop.create_future() if loop else anyio.Event()
+        waiters = self._waiters = self._waiters or {}
+        waiters[waiter] = None
+        try:
+            await (waiter if loop else waiter.wait())
+        finally:
+            del waiters[waiter]
+
+
+@types.coroutine
+def run_in_context(context: Context, coroutine: Coroutine[Any, Any, None]) -> Generator[Any, Any, bool]:
+    """Await `coroutine` with the context variables of `context`. Returns whether it ever gave up the loop."""
+    resume: Callable[[Any], Any] = coroutine.send
+    value, waited = None, False
+    try:
+        while True:
+            try:
+                request = context.run(resume, value)
+            except StopIteration:
+                return waited
+            waited = True
+            try:
+                resume, value = coroutine.send, (yield request)
+            except BaseException as error:
+                resume, value = coroutine.throw, error
+    finally:
+        value = None  # or an exception and this frame would keep each other alive

@@ -13,7 +13,7 @@ from streamkit_engine import Client, ConfigError, Message, Rewind, SSEClient, St
 from streamkit_engine.adapters.failures import provider_error
 from streamkit_engine.errors import AuthFailed, ConnectFailed, ProviderError
 from streamkit_engine.journal import SQLiteJournal
-from streamkit_engine.providers.curl import poller, transport
+from streamkit_engine.providers.curl import poller
 from streamkit_engine.providers.curl.poller import PortablePoller
 from streamkit_engine.testing import Fault
 from tests.client.asking import FORMATS, ask, client
@@ -279,7 +279,7 @@ def test_a_request_above_the_providers_whole_limit_is_not_waited_for():
 
 @pytest.mark.parametrize("waitable", [True, False])  # as on macOS, and on Windows
 async def test_without_epoll(simulator, monkeypatch, waitable):
-    monkeypatch.setattr(transport, "Poller", PortablePoller)
+    monkeypatch.setattr("streamkit_engine.providers.curl.reader.Poller", PortablePoller)
     if not waitable:
         monkeypatch.setattr(poller, "selectors", SimpleNamespace(DefaultSelector=selectors.SelectSelector))
     sim = simulator(tokens=20, tokens_per_second=100, faults=["reset"])

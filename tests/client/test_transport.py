@@ -1,5 +1,6 @@
 """HTTP/2 and proxies, against servers written here rather than the simulator."""
 
+import gzip
 import json
 import select
 import socket
@@ -7,6 +8,8 @@ import socketserver
 import ssl
 import threading
 import time
+import tracemalloc
+import zlib
 from contextlib import contextmanager, suppress
 
 import anyio
@@ -18,7 +21,7 @@ import pytest
 from tenacity import stop_after_attempt
 
 from streamkit_engine import Client, Retry, StreamQueue, open_stream
-from streamkit_engine.errors import ConnectFailed, Unavailable
+from streamkit_engine.errors import ConnectFailed, TooLarge, Unavailable
 from streamkit_engine.providers.curl import handshakes
 from tests.client.asking import QUICKLY
 from tests.scripts import finished
@@ -256,3 +259,32 @@ async def test_a_request_that_waits_for_a_descriptor_ends_with_its_client(monkey
             streams = [queue.enqueue(llm.source("hi")) for _ in range(2)]
             await anyio.wait_all_tasks_blocked()
     assert [str(stream.error) for stream in streams] == ["the client was closed"] * 2
+
+
+async def test_a_reply_that_is_packed_twice_is_refused_in_bounded_memory():
+    head = b"HTTP/1.1 200 OK\r\ncontent-encoding: gzip, gzip\r\ncontent-length: %d\r\n\r\n"
+    packer = zlib.compressobj(wbits=31)
+    block = packer.compress(b" " * 2**24) + packer.flush(zlib.Z_FULL_FLUSH)
+    again = packer.compress(b" " * 2**24) + packer.flush(zlib.Z_FULL_FLUSH)
+    bomb = gzip.compress(block + again * 250)  # of 4 GB
+
+    def answer(connection):
+        connection.recv(65536)
+        connection.sendall(head % len(bomb) + bomb)
+
+    tracemalloc.start()
+    try:
+        with serving(answer) as port:
+            async with Client("openai:m", base_url=f"http://127.0.0.1:{port}") as llm:
+                with pytest.raises(TooLarge):
+                    await llm.ask("hi")
+        assert tracemalloc.get_traced_memory()[1] < 2**27
+    finally:
+        tracemalloc.stop()
+
+
+async def test_a_client_that_is_used_from_another_event_loop_says_so(simulator):
+    async with Client("openai:m", base_url=simulator().url) as llm:
+        with pytest.raises(RuntimeError, match="another event loop"):
+            await anyio.to_thread.run_sync(anyio.run, llm.ask, "hi")
+        assert (await llm.ask("hi")).attempts == 1

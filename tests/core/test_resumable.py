@@ -250,5 +250,6 @@ async def test_text_that_follows_a_finish_reason_gets_the_idle_limit_again(first
         for text, pause in ("a", first_pause), ("b", 30), ("c", 0):
             yield sse(chat("stop", content=text))
             await anyio.sleep(pause)
+        yield b"data: [DONE]\n\n"
 
     assert (await finished(resumable(lambda: from_openai(body())))).result().text == "abc"

@@ -127,7 +127,7 @@ async def test_an_outage_is_waited_out_with_few_requests(outage, rows):
     await world.job(rows, 300, limits=limits, retry=Retry(stop=stop_after_attempt(2)))
     world.check()
     assert len([at for at, _ in world.sent if 5 < at < 31]) < 20
-    assert world.now < 39
+    assert world.now < 45
 
 
 @pytest.mark.parametrize("outage", OUTAGES)

@@ -6,6 +6,7 @@ their buffers behind as holes in memory.
 
 import math
 from collections import OrderedDict
+from collections.abc import Iterator
 
 from .transfer import Transfer
 
@@ -30,19 +31,19 @@ class Handshakes:
     def join(self, transfer: Transfer) -> None:
         self._waiting[transfer] = None
 
+    def is_connecting(self, transfer: Transfer) -> bool:
+        return transfer in self._under_way
+
     def leave(self, transfer: Transfer) -> None:
         """It has connected, or ended."""
         self._waiting.pop(transfer, None)
         self._under_way.discard(transfer)
 
-    def admit(self, now: float) -> list[Transfer]:
-        """Those that may connect now."""
-        admitted = []
+    def admit(self, now: float) -> Iterator[Transfer]:
+        """Those that may connect now. One that is not taken from the iterator keeps its place."""
         stuck = len(self._under_way) >= _AT_ONCE and now >= self._stuck_at
         while self._waiting and (stuck or len(self._under_way) < _AT_ONCE):
             transfer, _ = self._waiting.popitem(last=False)
             self._under_way.add(transfer)
-            admitted.append(transfer)
-        if admitted:
             self._stuck_at = now + _PATIENCE
-        return admitted
+            yield transfer

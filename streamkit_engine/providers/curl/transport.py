@@ -1,14 +1,16 @@
 """One task drives every transfer, through libcurl's multi interface.
 
-Tokens arrive one to a packet, and waking for each costs far more than decoding it. So under load
-the sockets that are past their first token are read once a tick, and a crowd of fast ones every
-second tick. Handshakes and first tokens never wait, nor does anything while only a few streams flow.
+A transfer waits for its turn (handshakes.py), gets a handle (transfer.py) and perhaps a lane (lanes.py), and
+is read (reader.py) until it has finished. It is removed by the task that sent it, which may be cancelled at
+any point.
 """
 
 import math
-from collections import Counter
+import threading
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing
+from functools import partial
 from typing import Any, Self
 
 import anyio
@@ -16,54 +18,51 @@ import pycurl
 from anyio.abc import TaskGroup
 
 from ...errors import ConnectionLost
-from ...runtime.descriptors import descriptor_limits, raise_descriptor_limit
-from ...runtime.tasks import TICK, loop_clock, next_tick, task_group
+from ...runtime.descriptors import descriptor_limits
+from ...runtime.tasks import loop_clock, task_group
 from .handshakes import Handshakes
-from .poller import READ, WRITE, Poller
-from .transfer import Request, Transfer, curl_error
+from .lanes import Lane, Lanes
+from .reader import Reader
+from .transfer import Connection, Handle, OnHead, Request, Transfer, curl_error
 
-_FEW = 8
-_MANY = 100
-_MOST = 0.75
-_SLICE = 256  # sockets read between two looks at the clock
 _SPARE_DESCRIPTORS = 64
-_POLL_WITHOUT_EPOLL = 0.002
-_INTEREST = {pycurl.POLL_IN: READ, pycurl.POLL_OUT: WRITE, pycurl.POLL_INOUT: READ | WRITE}
+_SPARE_HANDLES = 256
+_LARGE_BODY = 2**16  # an idle handle would keep its last one in memory
 
 
 class Transport(anyio.AsyncContextManagerMixin):
     def __init__(self) -> None:
-        self._transfers: dict[pycurl.Curl, Transfer] = {}
-        self._touched: list[Transfer] = []
-        self._unread: list[tuple[int, int]] = []  # of this round of the lazy sockets
-        self._next_round = -math.inf
+        self._transfers: set[Transfer] = set()
+        self._running: dict[pycurl.Curl, Transfer] = {}
+        self._spare: defaultdict[Connection, list[Handle]] = defaultdict(list)
         self._handshakes = Handshakes()
-        self._flowing = 0
+        self._lanes = Lanes()
+        self._unshared: set[Transfer] = set()  # those that may each need a descriptor
         self._maybe_idle: Counter[str] = Counter()  # connections by host: never fewer than there are
         self._timer = math.inf
-        self._batching = False
-        self._open = False
         self._tasks: TaskGroup | None = None
+        self._loop: object = None
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
         self._clock = loop_clock()
         self._nap: anyio.CancelScope | None = None
-        capacity = _connection_capacity()
-        self._raise_limit_at: float = descriptor_limits()[0] // 2
-        self._connections = anyio.Semaphore(capacity, fast_acquire=True)
-        with closing(Poller()) as self._eager, closing(Poller()) as self._lazy:
-            self._multi = multi = pycurl.CurlMulti()
-            multi.setopt(pycurl.M_SOCKETFUNCTION, self._watch_socket)
+        self._capacity = _connection_capacity()
+        self._multi = multi = pycurl.CurlMulti()
+        with (
+            closing(Reader(multi.socket_action, self._clock)) as self._reader,
+            closing(self._lanes),
+            closing(multi),
+        ):
+            multi.setopt(pycurl.M_SOCKETFUNCTION, self._reader.watch)
             multi.setopt(pycurl.M_TIMERFUNCTION, self._set_timer)
-            multi.setopt(pycurl.M_MAXCONNECTS, capacity)
-            self._open, self._batching = True, True
+            multi.setopt(pycurl.M_MAXCONNECTS, self._capacity)
             try:
                 async with task_group() as tasks:
                     # It outlasts a cancellation, since a stream may have a last request to make.
                     pumping = anyio.CancelScope(shield=True)
-                    tasks.start_soon(self._pump_within, pumping)
-                    self._tasks = tasks
+                    tasks.start_soon(self._pump, pumping)
+                    self._tasks, self._loop = tasks, (self._clock, threading.get_ident())
                     try:
                         yield self
                     finally:
@@ -71,27 +70,33 @@ class Transport(anyio.AsyncContextManagerMixin):
                         pumping.cancel()
                         tasks.cancel_scope.cancel()
             finally:
-                self._open = False
-                for transfer in list(self._transfers.values()):
-                    transfer.finish(_closed())
+                self._loop = None
+                for transfer in list(self._transfers):
+                    transfer.finish(ConnectionLost("the client was closed", retryable=False))
                     self._remove(transfer)
-                multi.close()
+                while self._spare:
+                    for handle in self._spare.popitem()[1]:
+                        handle.curl.close()
 
-    async def send(self, request: Request, on_head: Callable[[Transfer, int, dict[str, str]], None]) -> None:
+    def require_open(self) -> None:
+        if self._loop != (loop_clock(), threading.get_ident()):
+            raise RuntimeError(
+                "the client was opened in another event loop: make one for each loop, or use a SyncClient"
+                if self._loop
+                else "the client is not open: run its streams inside `async with Client(...)`"
+            )
+
+    async def send(self, request: Request, on_head: OnHead) -> None:
         """Return when the reply has ended. `on_head` sets the transfer's `on_body`."""
-        if not self._open:
-            raise RuntimeError("the client is not open: run its streams inside `async with Client(...)`")
-        async with self._connections:
-            if not self._open:
-                raise _closed()
-            transfer = Transfer(request, self._touched, self._handshakes.leave, on_head)
-            self._transfers[transfer.handle] = transfer
-            self._handshakes.join(transfer)
-            self._wake_by(-math.inf)
-            try:
-                await transfer.finished.wait()
-            finally:
-                self._remove(transfer)
+        self.require_open()
+        transfer = Transfer(request, on_head)
+        self._transfers.add(transfer)
+        self._handshakes.join(transfer)
+        self._wake_by(-math.inf)
+        try:
+            await transfer.ended.wait()
+        finally:
+            self._remove(transfer)
         if transfer.error:
             raise transfer.error
 
@@ -104,137 +109,135 @@ class Transport(anyio.AsyncContextManagerMixin):
 
     def pause(self, transfer: Transfer, paused: bool = True) -> None:
         """Stop reading a reply whose consumer is behind, or go on. The server then waits too."""
-        if transfer.handle in self._transfers and not transfer.finished.is_set():
-            transfer.handle.pause(pycurl.PAUSE_RECV if paused else pycurl.PAUSE_CONT)
+        if transfer.handle and not transfer.finished:
+            transfer.handle.curl.pause(pycurl.PAUSE_RECV if paused else pycurl.PAUSE_CONT)
             self._wake_by(-math.inf)
 
     def mark_flowing(self, transfer: Transfer) -> None:
-        if transfer.connection.batch_reads:
+        """Its first token has come, so the rest may be read in batches."""
+        lane = transfer.lane
+        if transfer.request.connection.batch_reads and not transfer.finished:
             transfer.flowing = True
-            self._flowing += 1
+            self._reader.flowing += 1
+            if lane:
+                lane.unanswered -= 1
+                if not lane.unanswered:
+                    self._reader.sort(lane)
 
-    def _start(self, transfer: Transfer) -> None:
-        if self._maybe_idle[transfer.host]:
-            self._maybe_idle[transfer.host] -= 1
-        elif not transfer.connection.http2:  # or libcurl would search every busy connection for one to reuse
-            transfer.handle.setopt(pycurl.FRESH_CONNECT, 1)
-        transfer.started = True
-        self._multi.add_handle(transfer.handle)
+    def _start(self, transfer: Transfer, now: float) -> None:
+        connection, host = transfer.request.connection, transfer.host
+        spare = self._spare.get(connection)
+        handle = spare.pop() if spare else Handle(connection, self._reader.touched, self._handshakes.leave)
+        transfer.start_on(handle)
+        lane = transfer.lane = self._lanes.enter(transfer, len(self._running), now)
+        if lane:
+            handle.curl.setopt(pycurl.SHARE, lane.share)
+            if lane.multiplexed is None:
+                handle.spy(partial(self._lanes.sent, lane))
+                lane.spies.append(transfer)
+            if lane.unanswered == 1:
+                self._reader.sort(lane)
+        if not (lane and self._lanes.multiplexes.get(host)):
+            self._unshared.add(transfer)
+        handle.set(
+            pycurl.HTTP_VERSION, pycurl.CURL_HTTP_VERSION_2TLS if lane else pycurl.CURL_HTTP_VERSION_1_1
+        )
+        handle.set(pycurl.PIPEWAIT, bool(lane))
+        # Or libcurl would search every busy connection for one to reuse.
+        handle.set(pycurl.FRESH_CONNECT, not (lane or self._maybe_idle[host]))
+        if not lane and self._maybe_idle[host]:
+            self._maybe_idle[host] -= 1
+        self._running[handle.curl] = transfer
+        self._multi.add_handle(handle.curl)
+
+    def _settle_lane(self, lane: Lane) -> None:
+        """Its first request has gone, so its protocol is known."""
+        spies, lane.spies = lane.spies, []
+        for transfer in spies:
+            assert transfer.handle
+            transfer.handle.spy(None)
+            if lane.multiplexed:
+                self._unshared.discard(transfer)
+            elif self._handshakes.is_connecting(transfer) and not transfer.finished:
+                self._stop(transfer)
+                self._start(transfer, self._clock())
 
     def _remove(self, transfer: Transfer) -> None:
-        if not self._transfers.pop(transfer.handle, None):
+        if transfer not in self._transfers:
             return
-        self._flowing -= transfer.flowing
+        self._transfers.remove(transfer)
+        self._unshared.discard(transfer)
+        self._reader.flowing -= transfer.flowing
         self._handshakes.leave(transfer)
         if self._handshakes.deadline < math.inf:  # its place may be another's now
             self._wake_by(-math.inf)
-        if transfer.started:
-            self._multi.remove_handle(transfer.handle)
-            self._maybe_idle[transfer.host] += 1
-        transfer.handle.close()
+        self._stop(transfer)
 
-    def _watch_socket(self, what: int, fd: int, *_: object) -> None:
-        if fd >= self._raise_limit_at:  # descriptors are given out lowest first, so half are in use
-            self._raise_limit_at = math.inf
-            raise_descriptor_limit()
-        with suppress(OSError):  # at worst the transfer runs into its time limit, and the others go on
-            for poller in self._eager, self._lazy:
-                if fd in poller.watched:
-                    poller.remove(fd)
-            if what in _INTEREST:
-                self._eager.add(fd, _INTEREST[what])
+    def _stop(self, transfer: Transfer) -> None:
+        handle, transfer.handle = transfer.handle, None
+        if handle is None:
+            return
+        del self._running[handle.curl]
+        self._multi.remove_handle(handle.curl)
+        lane = transfer.lane
+        if lane:
+            handle.curl.unsetopt(pycurl.SHARE)
+            if transfer in lane.spies:
+                lane.spies.remove(transfer)
+                handle.spy(None)
+            self._lanes.leave(transfer, self._clock())
+            self._reader.sort(lane)
+        else:
+            self._maybe_idle[transfer.host] += 1
+        self._keep_or_close(handle, transfer)
+
+    def _keep_or_close(self, handle: Handle, last: Transfer) -> None:
+        handle.transfer, request, spare = None, last.request, self._spare[handle.connection]
+        if last.error or not last.finished or request.method or len(spare) >= _SPARE_HANDLES:
+            handle.curl.close()
+            return
+        if len(request.body or b"") > _LARGE_BODY:
+            handle.curl.setopt(pycurl.POSTFIELDS, b"")
+        handle.head.clear()  # trailers
+        spare.append(handle)
 
     def _set_timer(self, milliseconds: int) -> None:
         self._timer = math.inf if milliseconds < 0 else self._clock() + milliseconds / 1000
-        self._wake_by(self._timer)
+        if self._nap:
+            self._wake_by(self._timer)
 
     def _wake_by(self, moment: float) -> None:
         if self._nap and moment < self._nap.deadline:
             self._nap.deadline = moment
 
-    async def _pump_within(self, scope: anyio.CancelScope) -> None:
-        with scope:
-            await self._pump()
-
-    async def _pump(self) -> None:
-        read_at = -math.inf
-        while True:
-            self._serve_eager()
-            now = self._clock()
-            if now >= read_at or self._flowing <= _FEW:
-                read_at = self._serve_lazy(now)
-            for transfer in self._handshakes.admit(now):
-                self._start(transfer)
-            if self._timer <= self._clock():
-                self._timer = math.inf
-                self._multi.socket_action(pycurl.SOCKET_TIMEOUT, 0)
-            self._deliver()
-            self._collect_finished()
-            wake_at = min(self._timer, self._handshakes.deadline, read_at if self._batching else math.inf)
-            with anyio.move_on_at(wake_at) as self._nap:
-                await self._wait_for_sockets()
-            self._nap = None
-
-    def _serve_eager(self) -> None:
-        watched = self._eager.watched
-        for fd, _ in self._eager.ready():
-            if fd == self._lazy.descriptor or fd not in watched:
-                continue
-            self._multi.socket_action(fd, watched[fd])  # the two sets of flags have the same values
-            transfers = self._touched[:]
-            self._deliver()
-            if watched.get(fd) == READ and any(transfer.flowing for transfer in transfers):
-                self._eager.remove(fd)
-                self._lazy.add(fd, READ)
-
-    def _serve_lazy(self, now: float) -> float:
-        """Returns when to do so again."""
-        if not self._unread:
-            self._unread = self._lazy.ready()[::-1]
-            self._set_batching(bool(self._unread) and self._flowing > _FEW)
-            # A read costs more than the tokens in it, but waiting saves reads only where tokens come fast.
-            fast_crowd = self._flowing > _MANY and len(self._unread) > self._flowing * _MOST
-            self._next_round = next_tick(now) + TICK * fast_crowd if self._batching else -math.inf
-        act, unread = self._multi.socket_action, self._unread
-        while unread:
-            for fd, _ in unread[-_SLICE:]:
-                act(fd, READ)
-            del unread[-_SLICE:]
-            self._deliver()
-            if unread and self._clock() > now + TICK:
-                return -math.inf  # we are behind, but the flush and other tasks need not be
-        return self._next_round
-
-    def _deliver(self) -> None:
-        for transfer in self._touched:
-            transfer.deliver()
-        self._touched.clear()
+    async def _pump(self, life: anyio.CancelScope) -> None:
+        reader, handshakes = self._reader, self._handshakes
+        with life:
+            while True:
+                read_at = reader.read()
+                now = self._clock()
+                for transfer in handshakes.admit(now) if len(self._unshared) < self._capacity else ():
+                    self._start(transfer, now)
+                    if len(self._unshared) >= self._capacity:
+                        break
+                if self._timer <= self._clock():
+                    self._timer = math.inf
+                    self._multi.socket_action(pycurl.SOCKET_TIMEOUT, 0)
+                    reader.deliver()
+                self._collect_finished()
+                while self._lanes.found_out:
+                    self._settle_lane(self._lanes.found_out.pop())
+                start_at = handshakes.deadline if len(self._unshared) < self._capacity else math.inf
+                with anyio.move_on_at(min(self._timer, start_at, read_at)) as self._nap:
+                    await reader.wait(busy=bool(self._transfers))
+                self._nap = None
 
     def _collect_finished(self) -> None:
         _, succeeded, failed = self._multi.info_read()
-        for handle in succeeded:
-            self._transfers[handle].finish(None)
-        for handle, code, message in failed:
-            self._transfers[handle].finish(curl_error(code, message))
-
-    def _set_batching(self, batching: bool) -> None:
-        """Unless we batch, the lazy sockets wake us too: their poller is watched by the other."""
-        if batching != self._batching and self._lazy.descriptor is not None:
-            if batching:
-                self._eager.remove(self._lazy.descriptor)
-            else:
-                self._eager.add(self._lazy.descriptor, READ)
-        self._batching = batching
-
-    async def _wait_for_sockets(self) -> None:
-        if self._eager.descriptor is None:
-            await anyio.sleep(_POLL_WITHOUT_EPOLL if self._transfers else math.inf)
-        else:
-            await anyio.wait_readable(self._eager.descriptor)
-
-
-def _closed() -> ConnectionLost:
-    return ConnectionLost("the client was closed", retryable=False)
+        for curl in succeeded:
+            self._running[curl].finish(None)
+        for curl, code, message in failed:
+            self._running[curl].finish(curl_error(code, message))
 
 
 def _connection_capacity() -> int:
