@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import json
 import os
 import random
@@ -196,6 +197,7 @@ async def cpu_per_row(url: str, count: int, *, checked: bool) -> float:
             Client("openai:any", base_url=url, api_key="none") as llm,
             SQLiteJournal(Path(folder, "journal.db")) as journal,
         ):
+            gc.collect()  # or one side may pay for a collection that earlier work has made due
             started = time.process_time()
             async with StreamQueue(CONCURRENCY, journal=journal) as queue:
                 streams = [
