@@ -84,7 +84,7 @@ async def _hold(url: str, streams: int, settle: float, seconds: float) -> Held:
                 seen[1].append(now)
 
     async with (
-        Client("openai:m", base_url=url, api_key="k") as llm,
+        Client("openai:m", base_url=url, api_key="k", http2=None) as llm,
         StreamQueue(None, on_flush=on_flush) as queue,
     ):
         (await queue.enqueue(llm.source("warm-up")).wait()).result()
@@ -126,9 +126,9 @@ def _p50_p99(seconds: list[float]) -> str:
     return f"{percentiles[49] * 1e3:,.0f} / {percentiles[98] * 1e3:,.0f} ms"
 
 
-def flowing(streams: int, pace: int, seconds: float, loop: str) -> list[str]:
+def flowing(streams: int, pace: int, seconds: float, loop: str, http2: bool) -> list[str]:
     options: dict[str, Any] = {"tokens": pace * REPLY_SECONDS, "tokens_per_second": pace}
-    with Server(tls=True, record=True, reply=reply_with_timed_writes, **options) as server:
+    with Server(tls=True, http2=http2, record=True, reply=reply_with_timed_writes, **options) as server:
         held = hold(server, streams, seconds, loop)
         records = {record.prompt: record for record in server.requests}
     lags, delays = [], []
@@ -145,8 +145,8 @@ def flowing(streams: int, pace: int, seconds: float, loop: str) -> list[str]:
     return [f"{streams:,} at {pace}", f"{rate:.1f}", _p50_p99(lags), _p50_p99(delays), *_costs(held)]
 
 
-def silent(streams: int, seconds: float, loop: str) -> list[str]:
-    with Server(tls=True, tokens=5, faults=fall_silent) as server:
+def silent(streams: int, seconds: float, loop: str, http2: bool) -> list[str]:
+    with Server(tls=True, http2=http2, tokens=5, faults=fall_silent) as server:
         # libcurl wakes once more for each connection, when its 10 s for connecting would have run out.
         held = hold(server, streams, seconds, loop, settle=11)
     return [f"{streams:,} silent", "0", "", "", *_costs(held)]
@@ -197,19 +197,26 @@ def long_replies(lengths: list[int], loop: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["flowing", "silent", "long"])
+    parser.add_argument("parts", nargs="*", default=["flowing", "many", "fast", "silent", "long"])
     parser.add_argument("--streams", type=int, help="in place of 10,000")
     parser.add_argument("--loop", choices=["asyncio", "uvloop", "trio"], default="asyncio")
+    parser.add_argument("--no-http2", action="store_true", help="the server offers only HTTP/1.1")
+    parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--quick", action="store_true")
     args = parser.parse_args()
-    streams, seconds = args.streams or (300 if args.quick else 10_000), 2 if args.quick else 30
+    streams, seconds = args.streams or (300 if args.quick else 10_000), 2 if args.quick else args.seconds
+    setup = seconds, args.loop, not args.no_http2
     rows = []
     if "flowing" in args.parts:
-        rows += [flowing(streams, 5, seconds, args.loop), flowing(streams // 2, 10, seconds, args.loop)]
+        rows.append(flowing(streams, 5, *setup))
+    if "many" in args.parts:
+        rows.append(flowing(2 * streams, 2, *setup))
+    if "fast" in args.parts:
+        rows.append(flowing(streams // 2, 10, *setup))
     if "silent" in args.parts:
-        rows.append(silent(streams, seconds, args.loop))
+        rows.append(silent(streams, *setup))
     if rows:
-        print("Targets: p99 lag under 100 ms, at most 130 KB a stream, silent streams under 5% of a core.")
+        print("Targets: p99 lag under 100 ms; at 10,000, at most 50 KB a stream and all open within 5 s.")
         print("A simulator that is behind its pace sends fewer tokens than asked: an easier load.\n")
         lag, delay = "Write to on_flush, p50 / p99", "Simulator behind, p50 / p99"
         table(["Streams, tokens/s", "Tokens/s sent", lag, delay, "Core", "RSS a stream", "Opened"], rows)

@@ -142,7 +142,7 @@ class Handle:
             self.set(pycurl.PROXY, self.connection.http_proxy if request.url.startswith("http:") else None)
 
     def spy(self, on_sent: Callable[[bool], None] | None) -> None:
-        """Have `on_sent` told whether the request went over HTTP/2. libcurl itself says only after the reply."""
+        """Tell `on_sent` whether the request went over HTTP/2. libcurl would say only after the reply."""
 
         def trace(kind: int, data: bytes) -> None:
             if on_sent and kind == pycurl.INFOTYPE_HEADER_OUT and not data.startswith(b"CONNECT "):
