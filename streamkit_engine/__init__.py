@@ -7,6 +7,7 @@ from .runtime.lazy import lazy_names
 
 if TYPE_CHECKING:
     from .agents import Agent, Chat, ToolContext, ToolRunner, tool
+    from .batch import Batch, run_batch
     from .chunks import (
         Approval,
         Chunk,
@@ -32,11 +33,13 @@ if TYPE_CHECKING:
     from .resume.resumable import resumable
     from .resume.source import Source
     from .state import Status, StreamState
+    from .sync import SyncClient
 else:
     __getattr__ = lazy_names(
         __name__,
         {
             "agents": "Agent Chat ToolContext ToolRunner tool",
+            "batch": "Batch run_batch",
             "chunks": "Approval Chunk Citation Diff Done Error Reasoning Rewind Text Usage "
             "ToolCallDelta ToolCallReady ToolCallStart ToolProgress ToolResult",
             "messages": "Message ToolCall ToolStatus",
@@ -47,6 +50,7 @@ else:
             "resume.resumable": "resumable",
             "resume.source": "Source",
             "state": "Status StreamState",
+            "sync": "SyncClient",
         },
     )
 
@@ -58,6 +62,7 @@ __all__ = [
     "Agent",
     "Approval",
     "Attempt",
+    "Batch",
     "Budget",
     "Chat",
     "Chunk",
@@ -81,6 +86,7 @@ __all__ = [
     "StreamQueue",
     "StreamState",
     "StreamkitError",
+    "SyncClient",
     "Text",
     "Timeouts",
     "ToolCall",
@@ -96,5 +102,6 @@ __all__ = [
     "Usage",
     "open_stream",
     "resumable",
+    "run_batch",
     "tool",
 ]

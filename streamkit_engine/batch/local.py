@@ -1,110 +1,289 @@
-"""Run rows in this process."""
+"""Run rows in this process. Each model has a queue of its own, so a slow or broken one holds up no other."""
 
-from collections.abc import AsyncIterator, Sequence
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager
 from itertools import islice
 from typing import Any
 
-from ..agents.agent import Model
-from ..journal import Entry, SQLiteJournal
+import anyio
+import anyio.to_thread
+
+from ..agents import Agent
+from ..agents.output import Output, checked_source
+from ..chunks import NO_USAGE
+from ..errors import BudgetExceeded, ConfigError
+from ..journal import Claim, Entry, SQLiteJournal
 from ..providers import Client
 from ..queue import Budget, Stream, StreamQueue
+from ..resume.source import Sink, Source
+from ..runtime.tasks import task_group
 from ..state import Status
+from .cost import Pricing, Purse
 from .inputs.builder import Prompt
-from .runner import TAILS, Activity, Item, OnEnd, Outcome, Results
+from .inputs.records import BadRow
+from .items import Item, Model, Outcome, Stage, prompt_of
+from .options import CONCURRENCY, Options
+from .prices import Prices
+from .runner import TAILS, Activity, Feed, OnEnd, Results, Unstored
 
-_CONCURRENCY = 64
+_COST_CHECK = 0.1  # seconds
 
 
-class _Unfinished(dict[str, Entry]):
-    """With no journal, all there is to look up is how far the streams that were stopped had come."""
-
-    async def statuses(self, ids: Sequence[str]) -> dict[str, Status]:
-        return {id: entry.status for id, entry in (await self.entries(ids)).items()}
-
-    async def entries(self, ids: Sequence[str]) -> dict[str, Entry]:
-        return {id: self[id] for id in ids if id in self}
+def _described(asked: Client | Agent) -> Model:
+    llm = asked.llm if isinstance(asked, Agent) else asked
+    if not isinstance(llm, Client):
+        raise ConfigError(f"a job needs a Client, or an Agent on one, not {type(llm).__name__}")
+    if isinstance(asked, Agent) and (marked := [name for name, t in asked.tools.items() if t.approval]):
+        raise ConfigError(
+            f"nobody can approve a call in a batch, and these need approval: {', '.join(marked)}"
+        )
+    return Model(llm.model, None if llm.simulated else llm.addresses)
 
 
 class LocalRunner:
-    """`model` answers the rows: `llm` itself, or an agent on it."""
+    """The clients and agents must stay entered while it is used."""
+
+    def __init__(self, asked: Sequence[Client | Agent], options: Options) -> None:
+        self.models = [_described(each) for each in asked]
+        names = [model.name for model in self.models]
+        if not names or len(set(names)) < len(names):
+            raise ConfigError("a job needs one or more models, each with a name of its own")
+        self._asked = [_typed(each, options.output_type) for each in asked]
+        types = [each.output_type if isinstance(each, Agent) else None for each in self._asked]
+        if any(each != types[0] for each in types):
+            raise ConfigError("the models of one job must have the same output_type")
+        self.output = None if types[0] is None else Output(types[0])
+        self._options = options
+        self.pricing = Pricing(Prices(options.prices, names), self.models)
+        self.purse = Purse(options.max_cost, self.pricing) if options.max_cost else None
+        for name, addresses in self.models if self.purse else ():
+            if not self.pricing.prices.rates(name, addresses[0] if addresses else None, time.time(), 0, {}):
+                raise self.pricing.prices.unknown(name)
+        self.unstored = Unstored()
+        self.results: Results = self.unstored
+        self.out_of_money = False
+        self.fatal: BaseException | None = None
+        self._lanes: list[_Lane] = []
+
+    @property
+    def stopped_by(self) -> BaseException | None:
+        return self.fatal or (self.purse.error() if self.purse and self.out_of_money else None)
+
+    @asynccontextmanager
+    async def using(self, journal: SQLiteJournal | None, *, dry: bool) -> AsyncIterator[None]:
+        self.results = journal or self.unstored
+        concurrency, budget = self._options.concurrency or CONCURRENCY, self._options.budget
+        self._lanes = [
+            _Lane(self, asked, model.name, journal, concurrency, budget)
+            for asked, model in zip(self._asked, self.models, strict=True)
+        ]
+        yield
+
+    def request(self, model: int, prompt: Prompt, params: dict[str, Any]) -> Any:
+        return checked_source(self._asked[model], prompt, params).request
+
+    async def run(self, feed: Feed, on_end: OnEnd) -> None:
+        self._on_end = on_end
+        self._tokens = 0
+        async with task_group() as helpers:
+            if self.purse:
+                helpers.start_soon(self._watch_cost, self.purse)
+            async with task_group() as lanes:
+                for number, lane in enumerate(self._lanes):
+                    lanes.start_soon(lane.run, feed, number)
+            helpers.cancel_scope.cancel()
+
+    def ended(self, item: Item, outcome: Outcome) -> None:
+        if self.purse and (unpriced := self.purse.settle(item, outcome)):
+            self._halt(self.pricing.prices.unknown(unpriced))
+        self._on_end(item, outcome)
+        # Each queue keeps to the budget by itself, but knows nothing of the others.
+        if len(self._lanes) > 1 and (limit := self._options.budget.job):
+            self._tokens += outcome.state.usage.total_tokens
+            if self._tokens >= limit:
+                message = f"the job has spent its budget of {limit:,} tokens"
+                self._halt(BudgetExceeded(message, code="job", fatal=True))
+
+    async def _watch_cost(self, purse: Purse) -> None:
+        while True:
+            await anyio.sleep(_COST_CHECK)
+            running = [(item, s.usage, s.state.generated_tokens) for s, item in self._started()]
+            if running and purse.overrun(running):
+                self.out_of_money = True
+                self.stop(gently=True)
+                return
+
+    def _halt(self, why: BaseException) -> None:
+        self.fatal = self.fatal or why
+        self.stop(gently=True)
+
+    def wind_down(self) -> None:
+        for lane in self._lanes:
+            lane.wind_down()
+
+    def stop(self, *, gently: bool = False) -> None:
+        for lane in self._lanes:
+            lane.stop(gently=gently)
+
+    def _started(self) -> Iterator[tuple[Stream, Item]]:
+        for lane in self._lanes:
+            yield from (pair for pair in lane.items.items() if pair[0].status is not Status.PENDING)
+
+    def activity(self) -> Activity:
+        running: Counter[Status] = Counter()
+        retries: Counter[str] = Counter()
+        usage, tokens = NO_USAGE, 0
+        for lane in self._lanes:
+            statistics = lane.queue.statistics()
+            # One whose end is on its way to the journal has already given its slot to the next.
+            running[Status.STREAMING] += min(statistics.streaming, lane.concurrency - statistics.retrying)
+            running[Status.RETRYING] += statistics.retrying
+            retries.update(statistics.retries)
+            usage += statistics.usage
+            tokens += lane.tokens + sum(map(_generated, lane.items))
+        shown = islice(self._started(), TAILS)
+        tails = [(item.row.id, s.status, s.state.tail(400) or s.reasoning[-400:]) for s, item in shown]
+        return Activity(running=running, tokens=tokens, usage=usage, retries=retries, tails=tails)
+
+
+def _typed(asked: Client | Agent, output_type: Any) -> Client | Agent:
+    if output_type is None:
+        return asked
+    return asked._with([], output_type) if isinstance(asked, Agent) else Agent(asked, output_type=output_type)
+
+
+class _Claims:
+    """A `Journal` that need not ask the file about the keys that the plan found to be new."""
+
+    def __init__(self, journal: SQLiteJournal) -> None:
+        self.new: set[str] = set()
+        self._journal = journal
+
+    async def claim(self, claims: Sequence[Claim]) -> Sequence[Entry | None]:
+        known = [claim for claim in claims if claim.id not in self.new]
+        stored = (
+            dict(zip((c.id for c in known), await self._journal.claim(known), strict=True)) if known else {}
+        )
+        for claim in claims:
+            if claim.id in self.new:
+                self.new.remove(claim.id)
+                self._journal.claim_new(claim)
+        return [stored.get(claim.id) for claim in claims]
+
+    async def write(self, entries: Sequence[Entry]) -> Collection[str]:
+        return await self._journal.write(entries)
+
+
+class _Lane:
+    """One model's rows. `items` holds each from when it is queued until it has ended, or the run has."""
 
     def __init__(
         self,
-        llm: Client,
-        model: Model,
+        runner: LocalRunner,
+        asked: Client | Agent,
+        name: str | None,
         journal: SQLiteJournal | None,
-        concurrency: int | None,
+        concurrency: int,
         budget: Budget,
     ) -> None:
-        self._llm = llm
-        self._source = model.source
-        self._unfinished = _Unfinished()
-        self.results: Results = journal or self._unfinished
-        self._items: dict[Stream, Item] = {}
-        self._tokens = 0
-        self._concurrency = concurrency or _CONCURRENCY
-        self._queue = StreamQueue(
-            self._concurrency,
-            max_pending=self._concurrency,
-            journal=journal,
+        self._runner, self._asked, self._name, self.concurrency = runner, asked, name, concurrency
+        self._claims = _Claims(journal) if journal else None
+        self.items: dict[Stream, Item] = {}
+        self.tokens = 0
+        self._feeding, self._draining = anyio.CancelScope(), anyio.Event()
+        self.queue = StreamQueue(
+            concurrency,
+            max_pending=concurrency,
+            journal=self._claims,
             budget=budget if budget.job or budget.stream else None,
             on_done=self._ended,
             on_error=self._ended,
         )
 
-    def request(self, prompt: Prompt, params: dict[str, Any]) -> Any:
-        return self._source(prompt, **params).request
+    async def run(self, feed: Feed, number: int) -> None:
+        async with task_group() as helpers:
+            async with self.queue:
+                helpers.start_soon(self._drain_when_told)
+                with self._feeding:
+                    await self._feed(feed, number)
+            helpers.cancel_scope.cancel()
+        self._settle_those_left()
 
-    @asynccontextmanager
-    async def running(self, on_end: OnEnd) -> AsyncIterator[None]:
-        self._on_end = on_end
-        async with self._llm, self._queue:
-            yield
+    async def _feed(self, feed: Feed, number: int) -> None:
+        purse = self._runner.purse
+        async for items in feed(number):
+            for item in items:
+                if purse and not await purse.admit(item):
+                    self._runner.out_of_money = True
+                    return
+                await self._submit(item)
+                if self._feeding.cancel_called:  # just as there was room for it
+                    self._leave([stream for stream in self.items if stream.status is Status.PENDING])
+                    return
 
-    async def submit(self, items: Sequence[Item]) -> None:
-        for item in items:
-            assert item.prompt is not None
-            stream = await self._queue.submit(self._source(item.prompt, **item.params), id=item.key)
-            self._items[stream] = item
-            if not self._queue.concurrency:  # the job was stopped just as there was room for it
-                self._leave([stream])
-                return
+    async def _submit(self, item: Item) -> None:
+        row, request = item.row, None
+        if row.files:
+            # The journal gets the files' digests, and not their content.
+            request = checked_source(self._asked, prompt_of(row, self._name), item.params).request
+            source = await self._with_files(item)
+        else:
+            source = checked_source(self._asked, row.prompt, item.params)
+        if self._claims and item.stage == Stage.NEW:
+            self._claims.new.add(item.key)
+        self.items[await self.queue.submit(source, id=item.key, request=request)] = item
+
+    async def _with_files(self, item: Item) -> Source:
+        try:
+            prompt = await anyio.to_thread.run_sync(lambda: prompt_of(item.row, self._name, loaded=True))
+        except BadRow as problem:
+            return _Unsendable(ConfigError(str(problem)))
+        return checked_source(self._asked, prompt, item.params)
 
     def _ended(self, stream: Stream) -> None:
-        self._tokens += _generated(stream)
-        outcome = Outcome.of(stream.status, stream.attempts, stream.state)
-        self._on_end(self._items.pop(stream), outcome, stream.error)
+        self.tokens += _generated(stream)
+        outcome = Outcome.of(stream.status, stream.attempts, stream.state, stream.memo)
+        self._runner.ended(self.items.pop(stream), outcome)
+        if getattr(stream.error, "fatal", False):
+            self._runner.fatal = self._runner.fatal or stream.error
+            self.stop(gently=True)
 
     def wind_down(self) -> None:
         # One that holds a slot but waits for a rate limit has sent nothing either.
-        self._leave([stream for stream in self._items if stream.timings.started is None])
+        self._leave([stream for stream in self.items if stream.timings.started is None])
 
-    def stop(self) -> None:
-        self._leave(list(self._items))
+    def stop(self, *, gently: bool) -> None:
+        self._leave([] if gently else list(self.items))
+        self._draining.set()
+
+    async def _drain_when_told(self) -> None:
+        await self._draining.wait()
+        await self.queue.drain()
 
     def _leave(self, streams: list[Stream]) -> None:
-        self._queue.concurrency = 0
+        self._feeding.cancel()
+        self.queue.concurrency = 0
         for stream in streams:
-            self._queue.hand_over(stream.id)
-            if stream.status is Status.ABORTED:  # rather than already on its way to the journal
-                del self._items[stream]
-                self._tokens += _generated(stream)
-                chunks = stream.state.replay()
-                self._unfinished[stream.id] = Entry(stream.id, chunks, Status.PENDING, stream.attempts, 0)
+            self.queue.hand_over(stream.id)
 
-    def activity(self) -> Activity:
-        statistics = self._queue.statistics()
-        shown = islice((stream for stream in self._items if stream.status is not Status.PENDING), TAILS)
-        # One whose end is on its way to the journal has already given its slot to the next.
-        streaming = min(statistics.streaming, self._concurrency - statistics.retrying)
-        return Activity(
-            running={Status.STREAMING: streaming, Status.RETRYING: statistics.retrying},
-            tokens=self._tokens + sum(map(_generated, self._items)),
-            usage=statistics.usage,
-            retries=statistics.retries,
-            tails=[(self._items[s].id, s.status, s.state.tail(400) or s.reasoning[-400:]) for s in shown],
-        )
+    def _settle_those_left(self) -> None:
+        for stream, item in self.items.items():
+            self.tokens += _generated(stream)
+            entry = Entry(stream.id, stream.state.replay(), Status.PENDING, stream.attempts, 0, stream.memo)
+            self._runner.unstored[stream.id] = entry
+            if self._runner.purse:
+                self._runner.purse.settle(item, Outcome.stored(entry))
+        self.items.clear()
+
+
+class _Unsendable(Source):
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    async def run(self, sink: Sink) -> None:
+        raise self._error
 
 
 def _generated(stream: Stream) -> int:

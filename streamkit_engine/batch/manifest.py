@@ -1,131 +1,203 @@
-"""The input's rows, each with its key and whether an earlier run finished it.
+"""A job's items, each with its key and how far earlier runs got with it.
 
 They wait in a temporary file, a page at a time, so that memory does not grow with the job and the input
-is free to change once it has been read. The journal gets a list of them, for `streamkit status`.
+is free to change once it has been read. A page is first read, then planned, and only then handed out.
+
+A key is a stored format:
+
+    ID@REQUEST or REQUEST-N    for a row with an id of its own, or for the Nth row with that request
+    ...#S                      its sample S, from 2 on
+    ...~G                      its answer G, from 2 on, where an earlier answer was set aside; see plan.py
 """
 
 import hashlib
 import pickle
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import closing
 from queue import Queue
-from typing import IO
+from typing import IO, Any
 
 import anyio
 import anyio.lowlevel
 import anyio.to_thread
 
+from ..agents.answers import check_for
+from ..agents.requested import requested_schemas
 from ..errors import ConfigError
-from ..journal import SQLiteJournal
 from ..journal.codec import encode, fingerprint
 from ..runtime.tasks import Signal
-from ..state import Status
 from .inputs import Row, Rows
 from .inputs.ids import HashTable
-from .runner import Item, Runner
+from .inputs.records import BadRow
+from .items import Item, Stage, prompt_of
+from .runner import Runner
 
-MANIFEST_NOTE = "run/plan"
-_PAGE_ROWS = 950
+_PAGE_ITEMS = 950
 _PAGE_CHARACTERS = 2**22
+_MOST_SCHEMAS = 100
 
-
-def page_note(number: int) -> str:
-    """The name of the note that holds this page's keys and ids."""
-    return f"run/page/{number}"
+Plan = Callable[[list[Item]], Awaitable[None]]
+"""Sets each item's `stage`, and may change its key."""
 
 
 class Manifest:
-    def __init__(self, rows: Rows, spool: IO[bytes], journal: SQLiteJournal | None, runner: Runner) -> None:
+    def __init__(self, rows: Rows, spool: IO[bytes], runner: Runner, samples: int) -> None:
         summary = rows.check()
-        self.total = summary.count
+        self._per_row = len(runner.models) * samples
+        self.total = None if summary.count is None else summary.count * self._per_row
         """None until a pipe has ended."""
         self.columns = dict.fromkeys(summary.columns)
+        self.schemas: dict[object, Any] = {}
+        """The first few that rows ask for by their parameters."""
+        self.other_model: str | None = None
+        """The first model that a row names and the job does not have."""
         self.count = 0
-        self.finished_before = 0
-        self.digest = hashlib.sha256()
-        """Of all in the rows that bears on the output."""
-        self._rows, self._spool, self._journal, self._runner = rows, spool, journal, runner
-        self._occurrences = HashTable()
+        self.stages = bytearray()
+        """Of each item that is planned."""
+        self.requests = hashlib.sha256()
+        """A digest of what is asked."""
+        self.contents = hashlib.sha256()
+        """A digest of all in the planned items that bears on the output."""
+        self.occurrences = HashTable()
+        """Of each request, among the rows that have no id."""
+        self._rows, self._spool, self._runner, self._samples = rows, spool, runner, samples
+        self._names = {
+            name for model, _ in runner.models if model for name in (model, model.partition(":")[2])
+        }
         self._offsets: list[int] = []
+        self._planned = 0
         self._ended = False
         self._changed = Signal()
 
-    async def read(self, on_model: Callable[[str], None]) -> None:
-        """Read the input to its end. `on_model` is told of the models that rows name."""
+    @property
+    def finished_before(self) -> int:
+        return self.stages.count(Stage.DONE)
+
+    async def read(self) -> None:
+        """Read an input that is not a pipe, unless that has been done."""
+        if self._ended:
+            return
+        with closing(iter(self._rows)) as rows:
+            pages = self._paged(rows)
+            while await anyio.to_thread.run_sync(lambda: self._add(next(pages, []))):
+                pass
+        self._ended = True
+
+    async def read_pipe(self, plan: Plan) -> None:
+        """Read and plan the rows as they come."""
         try:
-            if self.total is None:
-                async for rows in _as_they_come(self._rows):
-                    await self._add(rows, on_model)
-                self.total = self.count
-                await self._note()
-            else:
-                for rows in _pages(self._rows):
-                    await self._add(rows, on_model)
+            async for rows in _as_they_come(self._rows):
+                for page in self._paged(rows):
+                    self._add(page)
+                    await self.plan(plan)
+            self.total = self.count
         finally:
             self._ended = True
             self._changed.notify()
 
-    async def _add(self, rows: list[Row], on_model: Callable[[str], None]) -> None:
-        items = []
-        for number, row in enumerate(rows, self.count):
-            items.append(Item(number, self._key(row), row.id, row.extra, row.prompt, row.params))
-            if row.extra and self.total is None:
+    def _paged(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
+        page: list[Row] = []
+        size = 0
+        for row in rows:
+            page.append(row)
+            size += len(encode(row.extra)) + (len(row.prompt) if type(row.prompt) is str else 0)
+            # Each file takes a while to digest, and an interrupt waits for the page.
+            size += _PAGE_CHARACTERS // 20 if row.files else 0
+            if len(page) * self._per_row >= _PAGE_ITEMS or size > _PAGE_CHARACTERS:
+                yield page
+                page, size = [], 0
+        if page:
+            yield page
+
+    def _add(self, rows: list[Row]) -> bool:
+        items: list[Item] = []
+        for row in rows:
+            self._expand(row, items)
+            if self.total is None:
                 self.columns |= dict.fromkeys(row.extra)
-            if row.model:
-                on_model(row.model)
-        self.digest.update(encode([(item.key, item.id, item.extra) for item in items]))
-        await anyio.lowlevel.checkpoint()
-        statuses = await self._runner.results.statuses([item.key for item in items])
-        for item in items:
-            if statuses.get(item.key) is Status.DONE:
-                item.prompt, item.params = None, {}
-                self.finished_before += 1
-        self._offsets.append(self._spool.seek(0, 2))
-        pickle.dump(items, self._spool)
-        self.count += len(items)
-        await self._note(**{page_note(len(self._offsets) - 1): [(item.key, item.id) for item in items]})
-        self._changed.notify()
+            if row.model and row.model not in self._names:
+                self.other_model = self.other_model or row.model
+        if items:
+            self.requests.update(encode([item.key for item in items]))
+            self._offsets.append(self._dump(items))
+            self.count += len(items)
+        return bool(items)
 
-    async def _note(self, **notes: object) -> None:
-        if self._journal:
-            manifest = {"total": self.total, "pages": len(self._offsets)}
-            remote = self._runner.results is not self._journal
-            await self._journal.write_notes({MANIFEST_NOTE: manifest | {"remote": remote}, **notes})
-
-    def _key(self, row: Row) -> str:
+    def _expand(self, row: Row, items: list[Item]) -> None:
         """With the request in the key, a run with a mistyped model or parameter erases no answers."""
+        models = range(len(self._runner.models))
         try:
-            asked = fingerprint(self._runner.request(row.prompt, row.params))
-        except ConfigError as error:
-            raise ConfigError(f"line {row.line}: {error}") from None
-        if row.id_given:
-            return f"{row.id}@{asked}"
-        return f"{asked}-{self._occurrences.increment(asked)}"
+            requests = [] if row.problem else [self.fingerprint(row, model, row.params) for model in models]
+            checked = not row.problem and self._note_schemas(row.params)
+        except (ConfigError, BadRow) as error:
+            if not self._rows.keep_going:
+                raise ConfigError(f"{self._rows.where(row.line)}: {error}") from None
+            row.problem = str(error)
+        for model in models:
+            if not row.problem:
+                asked = requests[model]
+                key = f"{row.id}@{asked}" if row.id_given else f"{asked}-{self.occurrences.increment(asked)}"
+            for sample in range(1, self._samples + 1):
+                item = Item(self.count + len(items), row, model, sample)
+                if not row.problem:
+                    item.asked, item.key, item.checked = (
+                        asked,
+                        f"{key}#{sample}" if sample > 1 else key,
+                        checked,
+                    )
+                items.append(item)
+
+    def fingerprint(self, row: Row, model: int, params: dict[str, Any]) -> str:
+        prompt = prompt_of(row, self._runner.models[model].name)
+        return fingerprint(self._runner.request(model, prompt, params))
+
+    def _note_schemas(self, params: dict[str, Any]) -> bool:
+        """Returns whether the answer must fit any."""
+        check = check_for(params) if params else None
+        if check and check not in self.schemas and len(self.schemas) < _MOST_SCHEMAS:
+            self.schemas[check] = next(requested_schemas(params)).schema
+        return bool(check or self._runner.output)
+
+    def _dump(self, items: list[Item]) -> int:
+        offset = self._spool.seek(0, 2)
+        try:
+            pickle.dump(items, self._spool)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise ConfigError(f"a row holds a value that cannot be copied: {error}") from None
+        return offset
+
+    def _load(self, page: int) -> list[Item]:
+        self._spool.seek(self._offsets[page])
+        items: list[Item] = pickle.load(self._spool)
+        return items
+
+    async def plan(self, plan: Plan) -> None:
+        """Plan the pages that have been read since the last call."""
+        while self._planned < len(self._offsets):
+            items = self._load(self._planned)
+            keys = [item.key for item in items]
+            await plan(items)
+            if keys != [item.key for item in items]:
+                self._offsets[self._planned] = self._dump(items)
+            self.stages += bytes(item.stage for item in items)
+            self.contents.update(encode([(item.key, item.row.id, item.row.extra) for item in items]))
+            self._planned += 1
+            self._changed.notify()
 
     async def pages(self) -> AsyncIterator[list[Item]]:
-        """From the first page on, waiting for those that are still to be read."""
-        number = 0
-        while number < len(self._offsets) or not self._ended:
-            if number < len(self._offsets):
-                await anyio.lowlevel.checkpoint()
-                self._spool.seek(self._offsets[number])
-                number += 1
-                yield pickle.load(self._spool)
-            else:
+        """From the first page on, waiting for those that are still to come through a pipe."""
+        page = 0
+        while page < self._planned or not self._ended:
+            if page == self._planned:
                 await self._changed.wait()
-
-
-def _pages(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    page: list[Row] = []
-    size = 0
-    for row in rows:
-        page.append(row)
-        size += len(row.prompt if type(row.prompt) is str and not row.extra else encode(row))
-        if len(page) == _PAGE_ROWS or size > _PAGE_CHARACTERS:
-            yield page
-            page, size = [], 0
-    if page:
-        yield page
+                continue
+            await anyio.lowlevel.checkpoint()
+            items = self._load(page)
+            for item in items:
+                item.stage = self.stages[item.number]
+            page += 1
+            yield items
 
 
 async def _as_they_come(rows: Rows) -> AsyncIterator[list[Row]]:
@@ -144,8 +216,7 @@ async def _as_they_come(rows: Rows) -> AsyncIterator[list[Row]]:
     while True:
         come = [await anyio.to_thread.run_sync(arrived.get, abandon_on_cancel=True)]
         come += [arrived.get() for _ in range(arrived.qsize())]
-        for page in _pages(row for row in come if isinstance(row, Row)):
-            yield page
+        yield [row for row in come if isinstance(row, Row)]
         if isinstance(come[-1], Exception):
             raise come[-1]
         if come[-1] is None:

@@ -1,56 +1,19 @@
 """What a job needs from whatever runs its rows: this process, or workers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Protocol
 
-import msgspec
-
+from ..agents.answers import Output
 from ..chunks import Usage
-from ..errors import BudgetExceeded
-from ..journal import Entry
-from ..state import Status, StreamState
+from ..journal import Entry, SQLiteJournal
+from ..state import Status
+from .cost import Pricing
 from .inputs.builder import Prompt
+from .items import Item, Model, Outcome
 
 TAILS = 5
-
-
-class Item(msgspec.Struct, array_like=True):
-    """A row of the input, ready to run."""
-
-    number: int
-    """From 0."""
-    key: str
-    """Its stream's id in the journal."""
-    id: str | int | float
-    extra: dict[str, Any]
-    prompt: Prompt | None
-    """None if an earlier run finished it."""
-    params: dict[str, Any]
-
-
-class Outcome(NamedTuple):
-    status: Status
-    attempts: int
-    state: StreamState
-
-    @classmethod
-    def of(cls, status: Status, attempts: int, state: StreamState) -> Self:
-        """A row that has not ended is pending, and so is one that the job's end stopped before it began."""
-        if status is Status.ERROR and not attempts and state.error:
-            error = state.error.exception()
-            if error.fatal or (isinstance(error, BudgetExceeded) and error.code == "job"):
-                status = Status.PENDING
-        elif status is Status.ABORTED and not attempts:
-            status = Status.PENDING
-        return cls(status if status.finished else Status.PENDING, attempts, state)
-
-    @classmethod
-    def stored(cls, entry: Entry | None) -> Self:
-        if entry is None:
-            return cls(Status.PENDING, 0, StreamState())
-        return cls.of(entry.status, entry.attempts, StreamState(entry.chunks))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,31 +37,61 @@ class Results(Protocol):
     async def entries(self, ids: Sequence[str], /) -> dict[str, Entry]: ...
 
 
-OnEnd = Callable[[Item, Outcome, BaseException | None], None]
+class Unstored(dict[str, Entry]):
+    """With no journal, all there is to look up is how far the streams that were stopped had come."""
+
+    async def statuses(self, ids: Sequence[str]) -> dict[str, Status]:
+        return {id: entry.status for id, entry in (await self.entries(ids)).items()}
+
+    async def entries(self, ids: Sequence[str]) -> dict[str, Entry]:
+        return {id: self[id] for id in ids if id in self}
+
+
+OnEnd = Callable[[Item, Outcome], None]
+Feed = Callable[[int], AsyncIterable[Sequence[Item]]]
+"""Gives the items that are to run on the model of this number."""
 
 
 class Runner(Protocol):
     @property
-    def results(self) -> Results: ...
+    def models(self) -> Sequence[Model]: ...
 
-    def request(self, prompt: Prompt, params: dict[str, Any]) -> Any:
+    @property
+    def output(self) -> Output | None:
+        """The job's `output_type`."""
+        ...
+
+    @property
+    def pricing(self) -> Pricing: ...
+
+    @property
+    def results(self) -> Results:
+        """Where each item's end is by the time that `on_end` hears of it, if there is a journal."""
+        ...
+
+    @property
+    def stopped_by(self) -> BaseException | None:
+        """The first error for which it left rows untried: one that every request would meet, or a limit."""
+        ...
+
+    def using(self, journal: SQLiteJournal | None, *, dry: bool) -> AbstractAsyncContextManager[object]:
+        """The block in which it can be used. With `dry`, the journal is read-only."""
+        ...
+
+    def request(self, model: int, prompt: Prompt, params: dict[str, Any]) -> Any:
         """All that decides a row's answer."""
         ...
 
-    def running(self, on_end: OnEnd) -> AbstractAsyncContextManager[None]:
-        """The block in which to `submit`. Leaving it waits for the rows."""
-        ...
-
-    async def submit(self, items: Sequence[Item]) -> None:
-        """Start the rows, waiting for room as need be."""
+    async def run(self, feed: Feed, on_end: OnEnd) -> None:
+        """Return once every item has ended, or has been left for a later run."""
         ...
 
     def wind_down(self) -> None:
         """Start nothing more, and let what runs end."""
         ...
 
-    def stop(self) -> None:
-        """Leave every unfinished row for a later run."""
+    def stop(self, *, gently: bool = False) -> None:
+        """Leave every unfinished row for a later run. With `gently`, tools that are running end first."""
         ...
 
     def activity(self) -> Activity: ...

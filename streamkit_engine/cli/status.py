@@ -4,26 +4,29 @@ import argparse
 import json
 import os
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
 import anyio
 
-from ..batch.manifest import MANIFEST_NOTE, page_note
-from ..batch.output import default_journal
-from ..batch.report import cause
+from ..batch.items import Outcome
+from ..batch.job import MANIFEST_NOTE, page_note
+from ..batch.outputs.destinations import default_journal
+from ..batch.report import cause, counted
 from ..batch.result_row import output_row
-from ..batch.runner import Outcome, Results
+from ..batch.runner import Results
 from ..errors import ConfigError
 from ..journal import SQLiteJournal, Store
 from ..state import Status
 from .options import positive
-from .run.command import is_url
-from .run.view import failure, row_count
+from .run.arguments import is_url
+from .run.view import failure
 
 _PAGE = 1000
 _UNDONE = (Status.ERROR, Status.ABORTED)
+Listed = Sequence[tuple[Any, object]]
+"""Rows as their keys and ids. One that cannot be sent has its `problem` for a key."""
 _LABELS = {Status.DONE: "done", Status.ERROR: "failed"}
 
 
@@ -51,14 +54,21 @@ class _Report:
         self.failures: list[tuple[object, Outcome]] = []
         self._failures_wanted = failures_wanted
 
-    async def add(self, ids: dict[str, object], results: Results) -> None:
-        """`ids` has each row's id under its key."""
-        statuses = await results.statuses(list(ids))
-        failed = await results.entries([key for key in ids if statuses.get(key) in _UNDONE])
-        for key, id in ids.items():
-            status = statuses.get(key, Status.PENDING)
-            if key in failed:
-                outcome = Outcome.stored(failed[key])
+    async def add(self, rows: Listed, stores: Sequence[Results]) -> None:
+        """A later store knows better than an earlier one, unless the row is done."""
+        keys = [key for key, _ in rows if isinstance(key, str)]
+        statuses: dict[str, Status] = {}
+        outcomes: dict[str, Outcome] = {}
+        for store in stores:
+            found = await store.statuses([key for key in keys if statuses.get(key) is not Status.DONE])
+            failed = await store.entries([key for key, status in found.items() if status in _UNDONE])
+            statuses |= found
+            outcomes |= {key: Outcome.stored(entry) for key, entry in failed.items()}
+        for key, id in rows:
+            is_usable = isinstance(key, str)
+            status = statuses.get(key, Status.PENDING) if is_usable else Status.ERROR
+            if status in _UNDONE:
+                outcome = outcomes[key] if is_usable else Outcome.unusable(key["problem"])
                 status = outcome.status
                 if status is Status.ERROR and len(self.failures) < self._failures_wanted:
                     self.failures.append((id, outcome))
@@ -71,7 +81,7 @@ class _Report:
             "total": self.total,
             "counts": {status.value: self.counts[status] for status in Status},
             "failures": [
-                {"id": id, "attempts": outcome.attempts, "error": output_row(id, *outcome)["error"]}
+                {"id": id, "attempts": outcome.attempts, "error": output_row(id, *outcome[:3])["error"]}
                 for id, outcome in self.failures
             ],
         }
@@ -84,7 +94,7 @@ class _Report:
         share = f" ({finished * 100 // self.total}% finished)" if self.total else " so far"
         state = "Running" if self.running else "Stopped" if finished != self.total else "Finished"
         opening = "" if self.running is None else f"{state}: "
-        lines = [f"{opening}{row_count(self.total or seen)}{share}: {', '.join(figures)}"]
+        lines = [f"{opening}{counted(self.total or seen, 'row')}{share}: {', '.join(figures)}"]
         lines += [failure(id, cause(outcome)) for id, outcome in self.failures]
         if more := counts[Status.ERROR] - len(self.failures):
             lines.append(f"  ... and {more:,} more; see --failures")
@@ -98,24 +108,22 @@ async def _inspect(args: argparse.Namespace) -> _Report:
     remote = is_url(args.store)
     async with AsyncExitStack() as stack:
         journal, manifest = None, None
+        stores: list[Results] = []
+        listing: Store
         if path := (not remote and args.store) or (args.job and _journal_of(args.job)):
-            journal = await stack.enter_async_context(SQLiteJournal(path, read_only=True))
+            listing = journal = await stack.enter_async_context(SQLiteJournal(path, read_only=True))
             manifest = await journal.note(MANIFEST_NOTE)
-        store: Store
-        results: Results
+            stores.append(journal)
+            report.running = None if remote else await journal.in_use()
         if remote:
             from ..batch.remote import RemoteResults
 
-            results = RemoteResults(args.store)
-            store = (await stack.enter_async_context(results.service)).store
-        elif manifest and manifest["remote"]:
+            stores.append(workers := RemoteResults(args.store))
+            listing = (await stack.enter_async_context(workers.service)).store
+        elif manifest and manifest.get("remote"):  # the first release copied nothing from Redis
             raise ConfigError("this job runs on workers: add the --store URL that it was given")
-        else:
-            assert journal
-            store = results = journal
-            report.running = await journal.in_use()
-        async for ids in _planned(journal, manifest["pages"]) if journal and manifest else _listed(store):
-            await report.add(ids, results)
+        async for rows in _planned(journal, manifest["pages"]) if journal and manifest else _listed(listing):
+            await report.add(rows, stores)
     report.total = manifest["total"] if manifest else report.counts.total()
     return report
 
@@ -124,13 +132,13 @@ def _journal_of(job: str) -> str:
     return default_journal(job) if os.path.exists(default_journal(job)) or not os.path.exists(job) else job
 
 
-async def _planned(journal: SQLiteJournal, pages: int) -> AsyncIterator[dict[str, object]]:
+async def _planned(journal: SQLiteJournal, pages: int) -> AsyncIterator[Listed]:
     for number in range(pages):
-        yield dict(await journal.note(page_note(number)))
+        yield await journal.note(page_note(number)) or []
 
 
-async def _listed(store: Store) -> AsyncIterator[dict[str, object]]:
+async def _listed(store: Store) -> AsyncIterator[Listed]:
     after = None
     while page := await store.list(after=after, limit=_PAGE):
         after = page[-1].id
-        yield {each.id: each.id for each in page}
+        yield [(each.id, each.id) for each in page]

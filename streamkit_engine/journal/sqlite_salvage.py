@@ -73,7 +73,7 @@ def _is_damaged(path: str) -> bool:
             if not sqlite_file.is_blank(connection, path):
                 sqlite_file.check_structure(connection)
                 Tables(connection).check_records()
-                connection.executescript("BEGIN IMMEDIATE; ROLLBACK")
+                connection.execute("DELETE FROM notes WHERE 0")  # can it be written?
     except Exception as error:
         if sqlite_file.is_damaged_journal(path, error):
             return True

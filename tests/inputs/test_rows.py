@@ -21,7 +21,7 @@ def test_ids_keep_their_type_and_row_numbers_never_collide(rows_of):
 
 def test_a_duplicate_is_found_among_many(refusal):
     message = refusal([{"id": id, "prompt": "p"} for id in [*range(5000), "17"]])
-    assert message.endswith("line 5001: the id '17' is already that of line 18")
+    assert "line 5001: the id '17' is already that of line 18. If the column is only data" in message
 
 
 def test_the_first_several_problems_come_together(refusal):
@@ -29,7 +29,7 @@ def test_the_first_several_problems_come_together(refusal):
     assert "line 2: not valid JSON" in lines[0]
     assert "line 3: expected an object" in lines[1]
     assert "line 11: the prompt is empty" in lines[9]
-    assert lines[10:] == ["... and more, from line 12 on"]
+    assert (lines[10], "--keep-going" in lines[11]) == ("... and more, from line 12 on", True)
 
 
 def test_rows_past_the_limit_are_not_read(rows_of):
@@ -44,9 +44,10 @@ def test_parameters_go_to_the_provider_in_order_and_data_is_carried(rows_of):
         "thinking": {"type": "enabled"},
         "tools": [{"z": 1, "a": 2}],
     }
-    (row,) = rows_of([{"prompt": "p", "model": "m", **data, **params, "params": {"user": "bob"}}])
+    record = {"prompt": "p", "model": "m", **data, **params, "params": {"user": "bob"}}
+    (row,) = rows_of([record])
     assert json.dumps(row.params) == json.dumps({**params, "user": "bob"})
-    assert (row.extra, row.model) == (data, "m")
+    assert (row.extra, row.model) == (record, "m")
 
 
 def test_cells_become_their_parameters_types(rows_of):
@@ -62,7 +63,7 @@ def test_cells_become_their_parameters_types(rows_of):
         "tools": [{}],
         "x": 1,
     }
-    assert row.extra == {"zip": "007"}
+    assert row.extra["zip"] == "007"
 
 
 def test_batch_lines_keep_their_whole_body(rows_of):
@@ -75,9 +76,9 @@ def test_batch_lines_keep_their_whole_body(rows_of):
         {"custom_id": "c", "params": anthropic},
     ]
     assert list(rows_of(lines, system="Default")) == [
-        Row("a", True, 1, [system("Default"), *HI], {"user": "u"}, "m", {}),
-        Row("b", True, 2, "Hi", {"instructions": "Be brief"}, "m", {}),
-        Row("c", True, 3, HI, {"max_tokens": 9, "system": "Own"}, "m", {}),
+        Row("a", True, 1, [system("Default"), *HI], {"user": "u"}, "m", lines[0]),
+        Row("b", True, 2, "Hi", {"instructions": "Be brief"}, "m", lines[1]),
+        Row("c", True, 3, HI, {"max_tokens": 9, "system": "Own"}, "m", lines[2]),
     ]
 
 
@@ -118,9 +119,9 @@ def test_a_bad_row_is_explained(refusal, record, message):
 
 def test_a_template_substitutes_once_and_its_columns_are_data(rows_of):
     table = "City Name,temperature,model,seed\n{model},31 C,T,4\n"
-    (row,) = rows_of(table, "in.csv", template='{city name} {temperature} {model} {{"a": 1}}')
+    (row,) = rows_of(table, "in.csv", template='{city name} {temperature} {model} {{"a": 1}}', send=["seed"])
     assert (row.prompt, row.params, row.model) == ('{model} 31 C T {"a": 1}', {"seed": 4}, None)
-    assert list(row.extra) == ["City Name", "temperature", "model"]
+    assert list(row.extra) == ["City Name", "temperature", "model", "seed"]
 
 
 def test_a_template_writes_other_values_as_json(rows_of):
@@ -135,8 +136,8 @@ def test_a_template_wraps_lines_of_text(rows_of):
 @pytest.mark.parametrize(
     ("template", "message"),
     [
-        ("{a.__class__}", "needs the column 'a.__class__'"),
-        ("{a[0]}", "needs the column"),
+        ("{a.__class__}", "needs 'a.__class__', but a is 'x'"),
+        ("{a[0]}", "needs 'a[0]'"),
         ("{a:>999999999}", "needs the column"),
         ("{a} {", "stray {"),
         ("{}", "stray {}"),
@@ -164,3 +165,44 @@ def test_a_known_param_that_is_no_json_is_read_like_a_cell():
     pairs = ["temperature=.5", "parallel_tool_calls=False", "stop_sequences=END", "stop=END"]
     expected = {"temperature": 0.5, "parallel_tool_calls": False, "stop_sequences": ["END"], "stop": "END"}
     assert parse_params(pairs) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        ([{"a": {"b": "x"}, "turns": ["first", {"c": "last"}], "d.e": "flat"}], "in.jsonl"),
+        ('a;turns;d.e\n"{""b"": ""x""}";"[""first"", {""c"": ""last""}]";flat\n', "in.csv"),
+    ],
+)
+def test_a_template_reaches_into_objects_and_lists(rows_of, refusal, content, name):
+    (row,) = rows_of(content, name, template="{a.b} {turns[0]} {turns[-1].c} {d.e}")
+    assert row.prompt == "x first last flat"
+    assert "needs 'turns[2]'" in refusal(content, name, template="{turns[2]}")
+
+
+def test_a_sharegpt_conversation_is_asked_up_to_its_last_human_turn(rows_of, refusal):
+    turns = [{"from": who, "value": who} for who in ("system", "human", "gpt", "Human", "gpt")]
+    (row,) = rows_of([{"conversations": turns}])
+    assert [message["role"] for message in row.prompt] == ["system", "user", "assistant", "user"]
+    assert (row.prompt[-1]["content"], row.extra["conversations"]) == ("Human", turns)
+    assert "turn 1 is from 'narrator'" in refusal([{"conversations": [{"from": "narrator", "value": "x"}]}])
+
+
+def test_any_column_can_be_carried_or_sent(rows_of, refusal):
+    written = [{"id": 1, "prompt": "p", "Max Tokens": "many", "user": "ann"}] * 2
+    first, second = rows_of(written, carry=["id", "max_tokens"], send=["user"])
+    assert (second.id, first.params, first.extra) == (2, {"user": "ann"}, written[0])
+    assert "--carry names no column: 'seed'" in refusal([{"prompt": "p"}], carry=["seed"])
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        ("absent.png", "there is no file"),
+        ("in.jsonl", "is not a PNG"),
+        (".", "there is no file"),
+        (7, "a path"),
+    ],
+)
+def test_only_an_image_or_a_pdf_can_be_attached(refusal, cell, message):
+    assert message in refusal([{"prompt": "p", "file": cell}], attach=["file"])

@@ -2,12 +2,14 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from streamkit_engine.cli import main
+from streamkit_engine.testing import Simulator
 
 NOWHERE = "http://127.0.0.1:9"
 
@@ -26,13 +28,17 @@ class Ended:
 class Folder:
     """A user in a folder of their own, with a simulated provider."""
 
-    def __init__(self, capfd, simulator):
-        self._capfd, self._simulator = capfd, simulator
+    def __init__(self, capfd, serving):
+        self._capfd, self._serving = capfd, serving
         self.processes = []
         self.sim = None
 
-    def serve(self, **options):
-        self.sim = self._simulator(**{"tokens": 8, **options})
+    def serve(self, elsewhere=False, **options):
+        """A provider in place of the last one, at the same address unless `elsewhere`."""
+        if not elsewhere and self.sim:
+            options.setdefault("port", int(self.sim.url.rpartition(":")[2]))
+            self._serving.close()
+        self.sim = self._serving.enter_context(Simulator(**{"tokens": 8, **options}))
         return self.sim
 
     def write(self, rows, name="in.jsonl"):
@@ -42,15 +48,16 @@ class Folder:
         return [json.loads(line) for line in Path(name).read_text().splitlines()]
 
     def asked(self):
-        prompts = (request.prompt or "refused unread" for request in self.sim.requests)
-        return sorted(prompt for prompt in prompts if not prompt.startswith("Count from 1"))
+        requests = [request for request in self.sim.requests if "x-streamkit-probe" not in request.headers]
+        return sorted(request.prompt or "refused unread" for request in requests)
 
     def command(self, *arguments):
         code = main(arguments)
         return Ended(code, *self._capfd.readouterr())
 
     def _arguments(self, options, input, output):
-        model = ["--model", "openai:any", "--base-url", self.sim.url if self.sim else NOWHERE]
+        model = [] if "--model" in options else ["--model", "openai:any"]
+        model += [] if "--base-url" in options else ["--base-url", self.sim.url if self.sim else NOWHERE]
         return ["run", input, *(["-o", output] if output else []), *model, *options]
 
     def run(self, *options, input="in.jsonl", output="out.jsonl"):
@@ -77,11 +84,16 @@ class Folder:
 
 
 @pytest.fixture
-def here(tmp_path, monkeypatch, capfd, simulator):
+def here(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OPENAI_API_KEY", "made-up-key-0123456789")
-    folder = Folder(capfd, simulator)
-    yield folder
-    for process in folder.processes:
-        with process:
-            process.kill()
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    (scratch := tmp_path.with_name(f"{tmp_path.name}-tmp")).mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    with ExitStack() as serving:
+        folder = Folder(capfd, serving)
+        yield folder
+        for process in folder.processes:
+            with process:
+                process.kill()

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 from pathlib import Path
 
 import anyio
@@ -66,7 +65,7 @@ def test_a_changed_request_is_run_afresh_and_erases_nothing(here, change):
         assert len(here.asked()) == requests
 
 
-def test_a_changed_prompt_is_run_afresh_but_a_changed_address_or_column_is_not(here):
+def test_a_changed_prompt_is_run_afresh_but_a_changed_column_is_not(here):
     here.serve()
     here.write([{"id": "a", "prompt": "one"}, {"id": "b", "prompt": "two"}])
     here.run()
@@ -98,7 +97,7 @@ def test_answers_cut_by_the_token_limit_are_counted(here):
     assert (ended.code, "1 cut by the token limit" in ended.err) == (0, True)
 
 
-@pytest.mark.parametrize("options", [{"api_key": "another"}, {"faults": ["quota"]}])
+@pytest.mark.parametrize("options", [{"api_key": "another"}, {"faults": lambda request: "quota"}])
 def test_a_bad_key_or_spent_quota_stops_the_job_and_leaves_the_rest_untried(here, options):
     here.serve(**options)
     here.write([f"prompt {number}" for number in range(300)])
@@ -152,8 +151,7 @@ def test_input_options(here):
     assert (here.read()[0]["city"], here.read()[0]["size"]) == ("Oslo", "1")
 
 
-def test_tools_run_once_even_if_the_job_fails_after_them(here, monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path[:])
+def test_tools_run_once_even_if_the_job_fails_after_them(here):
     Path("job_tools.py").write_text(
         "def note(text: str) -> str:\n    print(text, file=open('calls', 'a'), flush=True)\n    return 'ok'\n"
     )

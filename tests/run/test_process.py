@@ -75,7 +75,10 @@ def test_a_signal_ends_the_wait_for_a_pipe(here):
     here.serve()
     process = here.start("--output-format", "csv", input="-", output=None)
     print('{"prompt": "one", "topic": "x"}', file=process.stdin, flush=True)
-    assert json.loads(next(csv.DictReader(process.stdout))["other_columns"]) == {"topic": "x"}
+    assert json.loads(next(csv.DictReader(process.stdout))["other_columns"]) == {
+        "prompt": "one",
+        "topic": "x",
+    }
     process.send_signal(signal.SIGINT)
     assert (process.wait(), "Traceback" in process.stderr.read()) == (130, False)
 

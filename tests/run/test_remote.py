@@ -1,5 +1,6 @@
 """A job spread over real workers, through a real Redis."""
 
+import os
 import signal
 
 import anyio
@@ -41,11 +42,13 @@ def test_answers_are_not_reused_once_the_workers_have_another_model(here, redis_
 
 
 def test_a_halted_worker_is_reported(here, redis_url, arguments):
-    sim = here.serve(faults=[401])
+    refusal = 401
+    sim = here.serve(faults=lambda request: refusal)
     here.write(["hi"])
     start_worker(here, redis_url, 1)
     process = here.spawn(*arguments)
     assert any("A worker has halted" in line for line in process.stderr)
+    refusal = None
     start_worker(here, redis_url, 1)  # sooner than the first would try again
     assert (process.wait(30), here.read()[0]["text"]) == (0, sim.answer("hi"))
 
@@ -60,7 +63,7 @@ def test_workers_share_a_job_and_a_second_run_retries_only_what_failed(here, red
     status = here.status("out.jsonl", "--store", redis_url)
     assert (status["counts"]["done"], status["failures"][0]["id"]) == (11, 4)
     assert here.status(redis_url)["counts"] == status["counts"]
-    assert "add the --store URL" in here.command("status", "out.jsonl").err
+    assert here.status()["counts"] == status["counts"]
 
     assert here.command(*arguments).code == 0
     assert [(row["n"], row["text"]) for row in here.read()] == list(enumerate(map(sim.answer, PROMPTS)))
@@ -81,6 +84,20 @@ def test_an_interrupt_takes_back_the_rows_that_no_worker_has_begun(here, redis_u
     assert process.wait() == 130
     assert sorted(row["status"] for row in here.read()) == ["done"] + ["pending"] * 11
     assert (here.command(*arguments).code, here.asked()) == (0, sorted(PROMPTS))
+
+
+def test_answers_outlast_redis_and_fit_their_schema(here, redis_server, redis_url, arguments):
+    here.serve(reply=lambda r: '"no"' if (r.prompt, r.attempt) == ("b", 1) else '{"value": 7}')
+    here.write(["a", "b"])
+    start_worker(here, redis_url, 2)
+    command = [*arguments, "--schema", '{"type": "integer"}', "--price", "1,1"]
+    here.command(*command)  # a worker may have asked again by itself
+    assert here.command(*command).code == 0
+    asked = len(here.asked())
+    redis_server.command("FLUSHALL")
+    os.remove("out.jsonl")
+    assert (here.command(*command).code, len(here.asked())) == (0, asked)
+    assert [(row["output"], row["cost"] > 0) for row in here.read()] == [(7, True)] * 2
 
 
 def test_a_budget_that_workers_would_ignore_is_refused(here, arguments):

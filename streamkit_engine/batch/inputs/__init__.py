@@ -1,4 +1,4 @@
-"""The input of `streamkit run`: a file in any of its formats, read as checked rows."""
+"""The input of a job: a file in any of its formats, a frame or an iterable, read as checked rows."""
 
 from .builder import Row
 from .params import parse_params

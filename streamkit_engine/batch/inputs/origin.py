@@ -1,14 +1,18 @@
 """Where the input comes from: a file, or a pipe that is kept as it is read so that it can be read again."""
 
+import gzip
 import io
 import os
 import stat
 import sys
 import tempfile
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO, Any, TextIO
 
 from ...errors import ConfigError
+from ..file_names import GZIP_START
 
 
 class _Pipe:
@@ -54,14 +58,26 @@ class Origin:
     def is_pipe(self) -> bool:
         return self._path == "-" or not stat.S_ISREG(os.stat(self._path).st_mode)
 
-    def open(self) -> TextIO:
-        """The text from its start, with every kind of line end read as a line feed."""
+    def _open_bytes(self) -> io.BufferedReader:
         if self._pipe is None and self.is_pipe:
             self._pipe = _Pipe(self._open_pipe())
         if self._pipe:
-            return io.TextIOWrapper(io.BufferedReader(_PipeReader(self._pipe)), encoding="utf-8-sig")
+            return io.BufferedReader(_PipeReader(self._pipe))
         self.require_unchanged()
-        return open(self._path, encoding="utf-8-sig")
+        return open(self._path, "rb")
+
+    def start(self) -> bytes:
+        """Its first bytes, as far as they have come."""
+        with self._open_bytes() as file:
+            return file.peek(16)
+
+    @contextmanager
+    def open(self) -> Iterator[TextIO]:
+        """The text from its start, unpacked if need be, with every kind of line end read as a line feed."""
+        with self._open_bytes() as file:
+            unpacked = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP_START) else file
+            with io.TextIOWrapper(unpacked, encoding="utf-8-sig") as text:
+                yield text
 
     def _open_pipe(self) -> IO[bytes]:
         # Unbuffered: a read returns what has come, and a thread waiting in it holds no lock at exit.

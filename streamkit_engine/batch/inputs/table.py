@@ -7,8 +7,8 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, TextIO
 
+from .layout import Uses
 from .records import MAX_COLUMNS, MAX_ROW_CHARACTERS, BadRow, Records, lines_of, listed, plain_name, shown
-from .template import Template
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\0"  # in a file of one column, a comma is part of the prompt
@@ -29,21 +29,20 @@ def _splits(lines: list[str]) -> Iterator[tuple[str, list[str]]]:
                 yield separator, [cell.strip() for cell in next(_reader(lines, separator))]
 
 
-def find_header(lines: list[str], template: Template | None) -> tuple[str, list[str]] | None:
+def find_header(lines: list[str], uses: Uses) -> tuple[str, list[str]] | None:
     """The separator and the columns, if `lines` start with a header."""
     headers = []
     for separator, cells in _splits(lines):
-        names = set(map(plain_name, cells))
-        if names >= set(map(plain_name, template.columns)) if template else names & {"prompt", "messages"}:
+        if uses.is_header(cells):
             headers.append((separator if len(cells) > 1 else _NO_SEPARATOR, cells))
     return max(headers, key=lambda header: len(header[1]), default=None)
 
 
-def read_table(file: TextIO, template: Template | None) -> Records:
+def read_table(file: TextIO, uses: Uses) -> Records:
     lines = lines_of(file)
     head = list(islice(lines, _HEADER_WITHIN))
     for skipped in range(len(head)):
-        if header := find_header(head[skipped:], template):
+        if header := find_header(head[skipped:], uses):
             # Under a row as full as itself, it is data with a cell that happens to say "prompt".
             above = [cells for line in head[:skipped] for at, cells in _splits([line]) if at == header[0]]
             if any(_filled(cells) >= max(_filled(header[1]), 2) for cells in above):
@@ -51,18 +50,20 @@ def read_table(file: TextIO, template: Template | None) -> Records:
             yield from _read_body(chain(head[skipped:], lines), header[0], skipped)
             return
     if any(map(str.strip, head)):
-        raise _no_header(head, template)
+        raise _no_header(head, uses)
 
 
 def _filled(cells: list[str]) -> int:
     return sum(map(bool, cells))
 
 
-def _no_header(head: list[str], template: Template | None) -> BadRow:
+def _no_header(head: list[str], uses: Uses) -> BadRow:
     rows = [(cells, at + 1) for at, line in enumerate(head) for _, cells in _splits([line])]
     cells, line = max(rows, key=lambda row: _filled(row[0]), default=([], 1))
-    if template:
-        return BadRow(template.lacking(cells), line)
+    if uses.template and uses.template.placeholders:
+        return BadRow(uses.template.lacking(cells), line)
+    if uses.template:
+        return BadRow(f"no header has the columns that --attach names (found {listed(cells)})", line)
     return BadRow(
         f"no column is named prompt or messages (found {listed(cells)}). Name one so in a header row, "
         "or build the prompt with --template '{column}'",
@@ -84,13 +85,21 @@ def _name_columns(header: list[str], line: int) -> list[str]:
 
 
 def _read_body(lines: Iterable[str], separator: str, skipped: int) -> Records:
-    reader = _reader(lines, separator)
+    written: list[str] = []  # the lines of the row in hand
+
+    def noting() -> Iterator[str]:
+        for text in lines:
+            written.append(text)
+            yield text
+
+    reader = _reader(noting(), separator)
     header = next(reader)
     columns = _name_columns(header, skipped + 1)
     width = len(columns)
     prompt = next((name for name in columns if plain_name(name) == "prompt"), None)
     while True:
         line = skipped + reader.line_num + 1
+        written.clear()
         try:
             cells = next(reader, None)
         except csv.Error as error:
@@ -109,6 +118,14 @@ def _read_body(lines: Iterable[str], separator: str, skipped: int) -> Records:
         else:
             cells += [""] * (width - len(cells))
             record = dict(zip(columns, cells, strict=False))
-            if prompt and "\n" not in record[prompt]:  # the indentation of several lines may matter
-                record[prompt] = record[prompt].strip()
+            if prompt:
+                record[prompt] = _unpadded(record[prompt], written)
             yield line, record
+
+
+def _unpadded(cell: str, written: list[str]) -> str:
+    """Spaces around a cell are padding, unless they are inside its quotes. `csv` does not say which."""
+    stripped = cell.strip()
+    if stripped == cell or '"{}"'.format(cell.replace('"', '""')) in "".join(written):
+        return cell
+    return stripped

@@ -5,69 +5,65 @@ import asyncio
 import os
 import signal
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 
 import anyio
 
-from ...batch.inputs import Rows
+from ...agents import Agent
+from ...batch.estimate import Estimate
+from ...batch.job import Job
 from ...batch.local import LocalRunner
-from ...batch.output import OutputFile, default_journal, open_output
+from ...batch.options import Options
+from ...batch.outputs.destinations import OutputFile, OutputStream, default_journal, open_output
+from ...batch.outputs.formats import Format
 from ...batch.report import Report
-from ...batch.run import BatchRun, open_batch
 from ...batch.runner import Runner
 from ...errors import ConfigError
-from ...journal import SQLiteJournal
-from ...queue import Budget
+from ...providers import Client
 from .. import BAD_USAGE, INTERRUPTED, PIPE_CLOSED
-from ..options import FOR_WORKERS, log_if_verbose, make_client, refuse_client_options, request_params
+from ..options import FOR_WORKERS, log_if_verbose, make_client, refuse_client_options
 from ..tools import with_tools
-from .view import View, say
+from .arguments import is_url, make_options, make_rows
+from .view import View, say, show_estimate
 
 _FAILED = 1
-
-
-def is_url(store: str | None) -> bool:
-    return "://" in (store or "")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.output == "-":
         args.output = None
     if is_url(args.store):
-        refuse_client_options(args, FOR_WORKERS)
+        refuse_client_options(args, FOR_WORKERS, "other_answers")
         log_if_verbose(args)
     elif not args.model:
-        raise ConfigError("--model is needed, such as --model openai:gpt-5, or --model sim:flaky to try it")
-    rows = Rows(
-        args.input,
-        format=args.input_format,
-        system=args.system,
-        template=args.template,
-        params=request_params(args),
-        limit=args.limit,
-    )
-    open_runner = _remote(args) if is_url(args.store) else _local(args)
+        raise ConfigError("--model is needed, such as openai:gpt-6.1-sol, or sim:flaky to try it")
+    rows, options = make_rows(args), make_options(args)
+    format = Format.of(args.output, args.output_format)
+    clients = [] if is_url(args.store) else [make_client(args, model) for model in args.model]
+    models = [(llm, with_tools(llm, args, can_approve=False)) for llm in clients]
+    view = View(quiet=args.quiet, plain=args.verbose)
+
+    async def main() -> Report | Estimate:
+        async with AsyncExitStack() as entered:
+            runner = await _local(models, options, entered) if models else _remote(args, options)
+            job = Job(rows, runner, options, view, store=store, output=output, format=format)
+            return await (job.estimate() if args.dry_run else _run(job))
+
     try:
         with ExitStack() as stack:
-            path = None if is_url(args.store) else args.store
-            output = open_output(args.output, args.input, path, args.overwrite, stack)
-            if not path and isinstance(output, OutputFile):
-                path = default_journal(args.output)
-            elif not path and args.output and not args.store:  # a pipe or a device: to put the rows in order
-                path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "journal")
-            rows.check()
-            extension = os.path.splitext(args.output or "")[1][1:].lower()
-            format = args.output_format or (extension if extension in ("csv", "tsv") else "jsonl")
-            view = View(args.model, quiet=args.quiet, plain=args.verbose)
-            batch, report = anyio.run(_run, open_batch(rows, open_runner, path, output, format, view))
+            output, store = _destinations(args, format, stack)
+            rows.check()  # before the signals are ours, so that Ctrl-C can end a wait for a pipe
+            report = anyio.run(main)
     except BrokenPipeError:
         return PIPE_CLOSED
     except OSError as error:
         say(f"streamkit: {error}")
         return _FAILED
-    view.conclude(batch, report, output.name, resumable=bool(args.store) or isinstance(output, OutputFile))
+    if isinstance(report, Estimate):
+        show_estimate(report)
+        return 0
+    view.conclude(report, output.name, resumable=bool(args.store) or isinstance(output, OutputFile))
     if report.failure:
         return _FAILED
     if report.interrupted:
@@ -75,32 +71,48 @@ def run(args: argparse.Namespace) -> int:
     return BAD_USAGE if report.bad_input else _FAILED if report.unfinished or report.totals.failed else 0
 
 
-def _local(args: argparse.Namespace) -> Callable[[SQLiteJournal | None], AbstractAsyncContextManager[Runner]]:
-    llm = make_client(args)
-    model = with_tools(llm, args, can_approve=False)
-    budget = Budget(job=args.token_budget, stream=args.stream_token_budget)
-    return lambda journal: nullcontext(LocalRunner(llm, model, journal, args.concurrency, budget))
+def _destinations(
+    args: argparse.Namespace, format: Format, stack: ExitStack
+) -> tuple[OutputFile | OutputStream, str | None]:
+    """The output, and the path of the journal."""
+    store = None if is_url(args.store) else args.store
+    output = open_output(args.output, args.input, store, args.overwrite, stack)
+    if isinstance(output, OutputFile):
+        return output, store or default_journal(args.output)
+    if format.name == "parquet":
+        if output.is_terminal:
+            raise ConfigError("Parquet cannot be shown on a terminal; name a file with -o")
+        output.in_order = True
+    if output.in_order and not store:  # the rows must wait somewhere to be put in order
+        store = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "journal")
+    return output, store
 
 
-def _remote(
-    args: argparse.Namespace,
-) -> Callable[[SQLiteJournal | None], AbstractAsyncContextManager[Runner]]:
-    from ...batch.remote import open_remote
+async def _local(
+    models: Sequence[tuple[Client, object]], options: Options, entered: AsyncExitStack
+) -> Runner:
+    asked: list[Client | Agent] = []
+    for llm, model in models:
+        await entered.enter_async_context(llm)
+        asked.append(await entered.enter_async_context(model) if isinstance(model, Agent) else llm)
+    return LocalRunner(asked, options)
 
-    if args.token_budget or args.stream_token_budget:
-        raise ConfigError("token budgets cannot be kept on workers; limit the rows with --max-tokens N")
-    return partial(open_remote, args.store, args.model, args.concurrency, say)
+
+def _remote(args: argparse.Namespace, options: Options) -> Runner:
+    from ...batch.remote import RemoteRunner
+
+    if len(args.model or ()) > 1:
+        raise ConfigError("the workers on one Redis have one model, so give --model only once")
+    return RemoteRunner(args.store, args.model[0] if args.model else None, options, say)
 
 
-async def _run(opening: AbstractAsyncContextManager[BatchRun]) -> tuple[BatchRun, Report]:
+async def _run(job: Job) -> Report:
     def interrupt() -> None:
-        if batch.interrupt():
+        if job.interrupt():
             say("Stopping: letting the running streams end. Press Ctrl-C again to leave at once.")
 
-    async with opening as batch:
-        with _on_signals(interrupt):
-            report = await batch.run()
-    return batch, report
+    with _on_signals(interrupt):
+        return await job.run()
 
 
 @contextmanager

@@ -6,19 +6,21 @@ import stat
 import sys
 import tempfile
 from collections.abc import AsyncIterable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 import anyio
 import anyio.to_thread
 
-from ..errors import ConfigError
-from ..journal import SQLiteJournal
-from ..runtime.files import replacing
-from ..runtime.tasks import Signal
+from ...errors import ConfigError
+from ...journal import SQLiteJournal
+from ...runtime.files import replacing
+from ...runtime.tasks import Signal
+from ..file_names import FileName
 
 _WRITTEN_NOTE = "run/outputs"
+_DONE_NOTE = "run/outputs-done"
 _BACKLOG_BYTES = 2**22
 
 
@@ -94,14 +96,22 @@ class OutputFile:
     def __init__(self, name: str, journal_path: str, overwrite: bool) -> None:
         self.name = name
         self._path = Path(name).resolve()  # a symbolic link stays one
-        self._overwrite = overwrite
+        self._journal_path, self._overwrite = journal_path, overwrite
         # The same name each time, so that what a killed run leaves is cleared by the next.
         job = hashlib.sha256(os.fsencode(os.path.realpath(journal_path) + str(self._path))).hexdigest()
         self._draft_tag = job[:12]
         if not self._path.parent.is_dir():
             raise ConfigError(f"cannot write {name}: there is no folder {self._path.parent}")
-        if not os.path.exists(journal_path):  # refuse before making one
+
+    def check_before_journal(self) -> None:
+        """What can be refused before a journal is made."""
+        if not os.path.exists(self._journal_path):
             self._require_ours([])
+
+    def partial(self) -> "OutputFile":
+        """Where a run's rows go if they must not replace this file: `out.partial.csv` for `out.csv`."""
+        stem = FileName.of(self.name).stem
+        return OutputFile(f"{stem}.partial{self.name[len(stem) :]}", self._journal_path, False)
 
     def digest(self) -> str | None:
         """None if the file is absent or empty."""
@@ -130,22 +140,38 @@ class OutputFile:
         with _writing(self.name):
             tempfile.TemporaryFile(dir=self._path.parent).close()
 
-    async def replace(self, pages: AsyncIterable[bytes], journal: SQLiteJournal) -> str:
-        """Returns the new digest."""
-        digest = hashlib.sha256()
+    async def holds_more(self, done: int, journal: SQLiteJournal) -> bool:
+        """It has more finished rows than that, or may have, and the user has not said to overwrite it."""
+        if self._overwrite or (digest := self.digest()) is None:
+            return False
+        counts = await journal.note(_DONE_NOTE) or {}
+        return bool(counts.get(self._path.name, {}).get(digest, done + 1) > done)
+
+    async def remove_if_ours(self, journal: SQLiteJournal) -> None:
+        written = (await journal.note(_WRITTEN_NOTE) or {}).get(self._path.name)
+        with suppress(OSError, ConfigError):
+            if written and self.digest() in written:
+                os.unlink(self.name)
+
+    async def replace(self, pages: AsyncIterable[bytes], done: int, journal: SQLiteJournal) -> str:
+        """`done` is how many of the rows are. Returns the new digest."""
+        digest, name = hashlib.sha256(), self._path.name
         with _writing(self.name), replacing(self._path, tag=self._draft_tag) as draft:
             async for page in pages:
                 digest.update(page)
                 draft.write(page)
             written = await journal.note(_WRITTEN_NOTE) or {}
             # Both the old and the new are ours, since a crash may come on either side of the rename.
-            ours = [*self._require_ours(written.get(self._path.name, [])), digest.hexdigest()]
-            await journal.write_notes({_WRITTEN_NOTE: written | {self._path.name: ours}})
+            ours = [*self._require_ours(written.get(name, [])), digest.hexdigest()]
+            counts = await journal.note(_DONE_NOTE) or {}
+            known = {each: count for each, count in counts.get(name, {}).items() if each in ours}
+            counts[name] = known | {ours[-1]: done}
+            await journal.write_notes({_WRITTEN_NOTE: written | {name: ours}, _DONE_NOTE: counts})
         return digest.hexdigest()
 
 
 def open_output(
-    name: str | None, input: str, store: str | None, overwrite: bool, stack: ExitStack
+    name: str | None, input: str | None, store: str | None, overwrite: bool, stack: ExitStack
 ) -> OutputFile | OutputStream:
     if name is None or _is(name, 1):
         sys.stdout.flush()
@@ -157,8 +183,8 @@ def open_output(
     if is_descriptor or (os.path.exists(name) and not stat.S_ISREG(os.stat(name).st_mode)):
         with _writing(name):
             return OutputStream(name, stack.enter_context(open(name, "ab", buffering=0)))
-    if _is(name, 0 if input == "-" else input):
-        raise ConfigError(f"{name} is the input, and the output does not keep the prompts. Name another file")
+    if input and _is(name, 0 if input == "-" else input):
+        raise ConfigError(f"{name} is the input, which is never replaced. Name another file")
     if store and _is(name, store):
         raise ConfigError(f"{name} cannot be both the output and the journal")
     return OutputFile(name, store or default_journal(name), overwrite)
