@@ -15,7 +15,7 @@ from ..errors import ProtocolError, StreamError, TooLarge, Truncated
 from ..runtime.json import encode, loads, wire_form
 from .endings import USUAL_ENDINGS, Endings
 from .failures import provider_error
-from .framing import STRAY, Frame, SSEParser, event_too_large
+from .framing import STRAY, Fields, Frame, SSEParser, event_too_large
 from .logprobs import Speller
 from .options import MAX_REPLY_BYTES as MAX_REPLY_BYTES
 from .options import Options
@@ -26,7 +26,7 @@ _HEAD_BYTES = 512
 _STREAM_START = re.compile(rb"(\xef\xbb\xbf)?\s*(data|event|id|retry|\w?):")
 _JSON_START = re.compile(rb"\s*[{\[]")
 _MALFORMED = (ValueError, RecursionError)
-_to_json = msgspec.json.Encoder().encode
+_to_json = msgspec.json.Encoder(enc_hook=wire_form).encode
 
 # Output has run away once it is this long for its `max_tokens`. A token is some 4 bytes.
 _BYTES_PER_TOKEN = 20
@@ -60,6 +60,7 @@ class Decoder:
         "_speller",
         "_tags",
         "_usage",
+        "_verbatim",
         "complete",
         "ended",
         "events",
@@ -84,6 +85,7 @@ class Decoder:
         """The `Done` or `Error` has been given."""
         self._tags: ThinkTags | bool = self._options.think_tags  # True until the first text comes
         self._speller: Speller | None = None
+        self._verbatim = False  # neither of those needs to see the text
         self._mender: Mender | None = None
         self._usage: dict[str, Any] | None = None
         self._sources: dict[str, dict[str, Any]] = {}
@@ -114,10 +116,22 @@ class Decoder:
             self._room -= len(data)
             if self._room < 0:
                 self._check_sizes()
+            payloads = self._parser.split_usual(data)
             if self._head is not None:
                 head = (self._head + data[:_HEAD_BYTES])[:_HEAD_BYTES]
                 self._head = None if _STREAM_START.match(head) else head
-            self._read_frames(self._parser.feed(data), out)
+            if payloads is None:
+                self._read_frames(self._parser.feed_unusual(data), out)
+                payloads = ()
+            for payload in payloads:  # as `_read_frames` would, less what these events cannot need
+                try:
+                    event = self._parse(payload)
+                except _MALFORMED:
+                    self._irregular(payload, self._parser.usual_fields, out)
+                else:
+                    self._handle(event, out)
+                if self.ended:
+                    break
         except Exception as error:
             self._fail(error, out)
         return out if self._mender is None else self._mend(self._mender, out)
@@ -131,9 +145,7 @@ class Decoder:
         try:
             event = self._unwrap(event)
             if event is not None:
-                value = wire_form(event)
-                self._measure(value)
-                self._value(value, out)
+                self._read_frames(((self._as_json(event), None),), out)
         except Exception as error:
             self._fail(error, out)
         return out if self._mender is None else self._mend(self._mender, out)
@@ -178,19 +190,23 @@ class Decoder:
 
     # Sizes.
 
-    def _measure(self, event: Any) -> None:
-        if isinstance(event, dict):
-            event.pop("snapshot", None)  # all the text so far, which an SDK's helper adds to each delta
+    def _as_json(self, event: Any) -> bytes:
+        """An event that was given as an object, as it would have come on the wire."""
+        if type(event) is not dict or "snapshot" in event:
+            event = wire_form(event)
+            if isinstance(event, dict):
+                event.pop("snapshot", None)  # all the text so far, which an SDK's helper adds to each delta
         try:
-            size = len(_to_json(event))
+            data = _to_json(event)
         except UnicodeEncodeError:  # half a surrogate pair
-            self._mender = self._mender or Mender()
-            size = len(encode(event))
+            data = encode(wire_form(event))
+        size = len(data)
         if size > self._options.max_event_bytes:
             raise event_too_large(self._options.max_event_bytes)
         self._room -= size
         if self._room < 0:
             self._check_sizes()
+        return data
 
     def _check_sizes(self) -> None:
         received, limit = self._granted - self._room, self._options.max_reply_bytes
@@ -214,7 +230,7 @@ class Decoder:
     # Text.
 
     def _say(self, text: str, out: list[Chunk]) -> None:
-        """More of the answer. While `_tags` and `_speller` are unset, appending a `Text` does the same."""
+        """More of the answer. While `_verbatim` is set, appending a `Text` does the same."""
         if self._tags is True:
             self._tags = ThinkTags() if text[0] == "<" or text[0].isspace() else False
         if isinstance(self._tags, ThinkTags):
@@ -226,6 +242,11 @@ class Decoder:
         if self._speller:
             self._speller.add_text(text)
             self._spell(self._speller, out)
+        self._verbatim = not (self._tags or self._speller)
+
+    def _need_speller(self) -> Speller:
+        self._speller, self._verbatim = self._speller or Speller(), False
+        return self._speller
 
     def _spell(self, speller: Speller, out: list[Chunk]) -> None:
         if not isinstance(self._tags, ThinkTags) or self._tags.absent:
@@ -248,15 +269,15 @@ class Decoder:
             try:
                 event = self._parse(data)
             except _MALFORMED:
-                self._irregular(data, (fields or {}).get(b"event", b""), out)
+                self._irregular(data, fields, out)
             else:
                 self._handle(event, out)
 
-    def _irregular(self, data: bytes, name: bytes, out: list[Chunk]) -> None:
+    def _irregular(self, data: bytes, fields: Fields | None, out: list[Chunk]) -> None:
         if data.strip() == b"[DONE]":
             self._marker(out)
         elif data.strip() and not is_keep_alive(data.decode(errors="replace")):
-            kind = name.decode(errors="replace")
+            kind = (fields or {}).get(b"event", b"").decode(errors="replace")
             try:
                 value = self._loads(data)
             except _MALFORMED:

@@ -94,7 +94,9 @@ class Endings:
 
     def graver(self, earlier: str | None, later: str | None) -> str | None:
         """Gateways close with a `stop` of their own, which must not hide a `length` or an `error`."""
-        return later if not earlier or self._gravity(later) > self._gravity(earlier) else earlier
+        if not (earlier and later) or earlier == later:
+            return earlier or later
+        return later if self._gravity(later) > self._gravity(earlier) else earlier
 
     def beside(self, word: str | None, upstream: object) -> str | None:
         """The reason that counts, where a gateway gives its own `word` and that of its `upstream`.

@@ -1,7 +1,9 @@
 """Server-sent events, as the WHATWG standard frames them: the same result at any split, in linear time."""
 
 import codecs
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import repeat
 
 from ..errors import TooLarge
@@ -17,8 +19,20 @@ STRAY: Fields = {}
 """Stands for the fields of a line that is no part of the standard, such as a bare JSON error."""
 
 _Form = tuple[bytes, bytes, Fields | None]
-"""What precedes an event's data, what lies between the data of two such events, and their fields."""
-_UNNAMED: _Form = b"data: ", b"\n\ndata: ", None
+"""What precedes an event's data, what follows it, and its fields."""
+_DATA = b"data: "
+_ERROR: Fields = {b"event": b"error"}  # never usual, so that no reader need look for it there
+_OPENING = re.compile(rb"(?:event: [\w.-]{1,80}\r?\n)?data: ")
+
+
+@lru_cache(256)
+def _form(opening: bytes, crlf: bool) -> _Form:
+    closing = b"\r\n\r\n" if crlf else b"\n\n"
+    name = opening.removeprefix(b"event: ").removesuffix(_DATA).strip()
+    return opening, closing, {b"event": name} if name else None
+
+
+_UNNAMED = _form(_DATA, False)
 
 
 class SSEParser:
@@ -32,6 +46,7 @@ class SSEParser:
         "_more_data",
         "_unaligned",
         "_usual",
+        "usual_fields",
     )
 
     def __init__(self, max_event_bytes: int = MAX_EVENT_BYTES) -> None:
@@ -42,27 +57,53 @@ class SSEParser:
         self._fields: Fields | None = None
         self._at_start = True
         self._after_cr = False
-        self._unaligned = True  # the next read does not simply begin a line
-        self._usual: _Form | None = None  # of the last event; None while one is unfinished
+        self._unaligned = False  # the next read does not simply begin a line
+        self._usual: _Form | None = _UNNAMED  # of the last usual read; None while an event is unfinished
+        self.usual_fields: Fields | None = None
+        """The fields of the events that `split_usual` finds."""
 
     def feed(self, piece: bytes) -> Iterable[Frame]:
-        # Most reads hold only whole events that open as the last one did, and need no walk by the line.
-        if self._usual is not None:
-            opening, between, fields = self._usual
-            inner = piece.removeprefix(opening).removesuffix(b"\n\n")
-            if len(inner) + len(between) == len(piece) <= self._limit and _CR not in inner:
-                if _LF not in inner:
-                    return ((inner, fields),)
-                payloads = inner.split(between)
-                if _LF not in b"".join(payloads):
-                    return zip(payloads, repeat(fields))
+        """The events that the next bytes complete."""
+        payloads = self.split_usual(piece)
+        return self.feed_unusual(piece) if payloads is None else zip(payloads, repeat(self.usual_fields))
+
+    def split_usual(self, piece: bytes) -> Sequence[bytes] | None:
+        """Most reads hold only whole events of one name, each with one line of data, and need no walk.
+
+        Gives their data, or None for any other read, which must then go to `feed_unusual`.
+        """
+        if self._usual is None:
+            return None
+        opening, closing, _ = self._usual
+        opened = piece.removeprefix(opening)
+        inner = opened.removesuffix(closing)
+        if opened == piece or inner == opened or len(piece) > self._limit:
+            return self._split_in_its_own_form(piece)
+        self._at_start = False
+        if _LF not in inner and _CR not in inner:
+            return (inner,)
+        payloads = inner.split(closing + opening)
+        joined = b"".join(payloads)
+        return None if _LF in joined or _CR in joined else payloads
+
+    def _split_in_its_own_form(self, piece: bytes) -> Sequence[bytes] | None:
+        opening = _OPENING.match(piece)
+        form = opening and _form(opening[0], piece[-2:] == b"\r\n")
+        if not form or form == self._usual or form[2] == _ERROR:
+            return None
+        self._usual, self.usual_fields = form, form[2]
+        return self.split_usual(piece)
+
+    def feed_unusual(self, piece: bytes) -> list[Frame]:
         frames = self._walk(piece)
-        whole = frames and self._data is None and self._fields is None and not self._unaligned
-        self._usual = _form(frames[-1][1]) if whole else None
+        if self._data is not None or self._fields is not None or self._unaligned or self._line:
+            self._usual = None
+        elif self._usual is None:
+            self._usual, self.usual_fields = _UNNAMED, None
         return frames
 
     def _walk(self, piece: bytes) -> list[Frame]:
-        if self._unaligned or not piece or piece[-1] != _LF or len(piece) > self._limit:
+        if self._unaligned or self._at_start or not piece or piece[-1] != _LF or len(piece) > self._limit:
             lines = self._whole_lines(piece)
         else:
             lines = piece.splitlines()
@@ -101,7 +142,7 @@ class SSEParser:
 
     def flush(self) -> Iterable[Frame]:
         """What the input left unfinished, which may have been cut anywhere."""
-        return self.feed(b"\n\n\n")
+        return () if self._usual else self.feed_unusual(b"\n\n\n")
 
     def _whole_lines(self, piece: bytes) -> list[bytes]:
         if self._at_start:
@@ -130,13 +171,6 @@ class SSEParser:
     def _check(self, size: int) -> None:
         if size > self._limit:
             raise event_too_large(self._limit)
-
-
-def _form(fields: Fields | None) -> _Form:
-    if not fields or len(fields) > 1 or b"event" not in fields:
-        return _UNNAMED
-    opening = b"event: %b\ndata: " % fields[b"event"]
-    return opening, b"\n\n" + opening, fields
 
 
 def event_too_large(limit: int) -> TooLarge:

@@ -14,6 +14,7 @@ from ..runtime.json import encodable
 KEEP_ALIVES = ("ping", "keepalive", "keep-alive", "keep_alive", "heartbeat")
 _KEEP_ALIVE = re.compile(r"\s*(:.*|null|\W{,2}(p[io]ng|keep.?alive|heartbeat)\W{,2})\s*", re.IGNORECASE)
 _QUOTE_LENGTH = 300
+_NUMBER = (int, float)
 
 
 class Wire(msgspec.Struct, gc=False):
@@ -35,15 +36,19 @@ def quote(body: bytes | str) -> str:
 def tokens(usage: Any, *path: str) -> int:
     """The count at `path` in a usage object, or 0."""
     for key in path:
-        usage = usage.get(key) if isinstance(usage, dict) else None
-    return int(usage) if isinstance(usage, int | float) and 0 < usage < 2**53 else 0
+        if type(usage) is not dict:
+            return 0
+        usage = usage.get(key)
+    return int(usage) if isinstance(usage, _NUMBER) and 0 < usage < 2**53 else 0
 
 
 def as_text(value: Any) -> str:
     """Some servers send a token that happens to be JSON, such as `7` or `true`, without its quotes."""
-    if not isinstance(value, str | int | float):
-        raise TypeError(f"expected text, got {type(value).__name__}")
-    return value if isinstance(value, str) else json.dumps(value)
+    if isinstance(value, str):
+        return value
+    if isinstance(value, _NUMBER):
+        return json.dumps(value)
+    raise TypeError(f"expected text, got {type(value).__name__}")
 
 
 _type_info = cache(inspect.type_info)
@@ -64,7 +69,7 @@ def _with_text(value: Any, expected: inspect.Type) -> Any:
             return {field.encode_name: _with_text(value[field.encode_name], field.type) for field in given}
         if isinstance(kind, inspect.ListType) and isinstance(value, list):
             return [_with_text(item, kind.item_type) for item in value]
-        if isinstance(kind, inspect.StrType) and isinstance(value, int | float):
+        if isinstance(kind, inspect.StrType) and isinstance(value, _NUMBER):
             return as_text(value)
     return value
 

@@ -188,10 +188,10 @@ class AnthropicDecoder(Decoder):
             block = self._start(event.index, {"type": "thinking" if delta.thinking else "text"}, out)
         if text := delta.text:
             block.text += text.encode("utf-8", "surrogatepass")
-            if self._tags:
-                self._say(text, out)
-            else:
+            if self._verbatim:
                 out.append(Text(text))
+            else:
+                self._say(text, out)
         elif text := delta.thinking:
             block.text += text.encode("utf-8", "surrogatepass")
             out.append(Reasoning(text))

@@ -1,6 +1,5 @@
 """Any server-sent event stream, read by a mapping of the user's or by a default one."""
 
-import json
 import re
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import AsyncExitStack
@@ -90,6 +89,8 @@ class SSEDecoder(Decoder):
         "_wrapped_text",
     )
 
+    _parse = bytes  # an event is read only once its name is known
+
     def __init__(self, map: EventMap | None = None, *, done_on_close: bool = False, **options: Any) -> None:
         super().__init__(**options)
         self._map = map
@@ -123,6 +124,9 @@ class SSEDecoder(Decoder):
         super().reattach()
         self._rejoining = self._first is not None
 
+    def _handle(self, data: bytes, out: list[Chunk]) -> None:
+        self._dispatch(_event(data, self._parser.usual_fields, self._cursor), None, out)
+
     def _read_frames(self, frames: Iterable[Frame], out: list[Chunk]) -> None:
         for data, fields in frames:
             if self.ended:
@@ -134,14 +138,12 @@ class SSEDecoder(Decoder):
                 self._dispatch(event, event.id if fields and b"id" in fields else None, out)
 
     def _value(self, value: Any, out: list[Chunk], kind: str = "") -> None:
-        if self._body:  # JSON in place of a stream
-            if value.get("error"):
-                raise provider_error(value)
-            if self._map is None and not self.events and (text := text_in(value)):
-                self._reason = reason_in(value)
-                self._emit([Text(text), Done()], out)
-            return
-        self._dispatch(SSEEvent("message", json.dumps(value)), None, out)
+        """JSON in place of a stream."""
+        if value.get("error"):
+            raise provider_error(value)
+        if self._map is None and not self.events and (text := text_in(value)):
+            self._reason = reason_in(value)
+            self._emit([Text(text), Done()], out)
 
     def _dispatch(self, event: SSEEvent, own_id: str | None, out: list[Chunk]) -> None:
         chunks = self._read(event)

@@ -17,7 +17,7 @@ from ....errors import ProtocolError, Truncated
 from ...calls import new_call_id, parse_arguments
 from ...decoder import Decoder
 from ...failures import provider_error
-from ...logprobs import Speller, logprob
+from ...logprobs import logprob
 from ...think_tags import ThinkTags
 from ...values import is_keep_alive, pack, tokens, unpack
 from .choices import OtherChoices
@@ -74,45 +74,58 @@ class OpenAIDecoder(Decoder):
         return event.chunk if kind == "chunk" else None
 
     def _handle(self, event: Event, out: list[Chunk]) -> None:
+        # It runs for every token, and `is not None` is the cheapest test that there is.
         before = self.events
         for choice in event.choices or ():
-            if (choice.index or self._others) and self._set_aside(choice, event, out):
+            if (choice.index or self._others is not None) and self._set_aside(choice, event, out):
                 continue
             delta = choice.delta or self._read_message(choice)
             if (
                 delta.reasoning_content is not None
-                or delta.reasoning
-                or delta.reasoning_details
-                or delta.thinking_blocks
+                or delta.reasoning is not None
+                or delta.reasoning_details is not None
+                or delta.thinking_blocks is not None
             ):
-                self._thinking = self._thinking or Thinking()
-                self.events += self._thinking.read(delta, out)
-            if choice.logprobs:
+                if self._thinking is None:
+                    self._thinking = Thinking()
+                if self._thinking.read(delta, out):
+                    self.events += 1
+            if choice.logprobs is not None:
                 self._read_logprobs(choice, delta)
             content = delta.content or choice.text
-            if not content:
-                pass
-            elif type(content) is not str or self._tags or self._speller:
-                self._read_parts(content, out)
-            else:  # nearly every event
-                self._text_length += len(content)
-                if not content.isspace():
-                    self.events += 1
-                out.append(Text(content))
+            if content:
+                if type(content) is str and self._verbatim:  # nearly every event
+                    self._text_length += len(content)
+                    if not content.isspace():
+                        self.events += 1
+                    out.append(Text(content))
+                else:
+                    self._read_parts(content, out)
             if delta.tool_calls:
                 self._read_calls(delta.tool_calls, delta is choice.message, out)
             if (
-                delta.refusal
-                or delta.extra_content
-                or delta.function_call
-                or delta.annotations
-                or delta.executed_tools
+                delta.refusal is not None
+                or delta.extra_content is not None
+                or delta.function_call is not None
+                or delta.annotations is not None
+                or delta.executed_tools is not None
             ):
                 self._read_rare(delta, out)
-            if choice.finish_reason or self._reason or choice.native_finish_reason or choice.error:
+            if (
+                choice.finish_reason
+                or self._reason is not None
+                or choice.native_finish_reason is not None
+                or choice.error is not None
+            ):
                 event.error = choice.error or event.error
                 self._read_reason(choice, first=not before)
-        if event.usage or event.error or event.x_groq or event.citations or event.message:
+        if (
+            event.usage is not None
+            or event.error is not None
+            or event.x_groq is not None
+            or event.citations is not None
+            or event.message is not None
+        ):
             self._read_envelope(event, first=not before)
 
     # Choices.
@@ -186,9 +199,10 @@ class OpenAIDecoder(Decoder):
             return  # they are of thinking, or of a tool call
         if isinstance(given, dict) and not (given.get("content") or given.get("tokens")):
             return
-        speller = self._speller = self._speller or Speller()
-        if not isinstance(given, dict):  # Together sends the one token's own figure
-            speller.add_tokens([logprob(text, given)] if isinstance(text, str) else [])
+        speller = self._need_speller()
+        if not isinstance(given, dict):
+            if isinstance(text, str) and type(given) in (int, float):  # Together sends the token's one figure
+                speller.add_tokens([logprob(text, given)])
         elif given.get("content"):
             speller.add_openai(given["content"])
         else:  # the shape of the older Completions

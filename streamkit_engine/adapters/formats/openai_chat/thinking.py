@@ -41,35 +41,38 @@ class Thinking:
             self._reasoning += delta.reasoning.encode("utf-8", "surrogatepass")
         sealed = False
         if delta.reasoning_details or delta.thinking_blocks:
-            blocks = [*(delta.reasoning_details or ()), *(delta.thinking_blocks or ())]
-            sealed = any(block.get("signature") or block.get("data") for block in blocks)
-            details = self._keep("reasoning_details", delta.reasoning_details)
-            signed = self._keep("thinking_blocks", delta.thinking_blocks)
-            text = text or details or signed
+            details, sealed_details = self._keep("reasoning_details", delta.reasoning_details)
+            blocks, sealed_blocks = self._keep("thinking_blocks", delta.thinking_blocks)
+            text, sealed = text or details or blocks, sealed_details or sealed_blocks
         if not text:
             return sealed
         out.append(Reasoning(text))
         return sealed or not text.isspace()
 
-    def _keep(self, field: str, fragments: list[dict[str, Any]] | None) -> str:
-        """Returns their text."""
-        if not fragments:
-            return ""
-        kept = self._blocks.setdefault(field, [])
-        return "".join([_join(kept, fragment) for fragment in fragments])
+    def _keep(self, field: str, fragments: list[dict[str, Any]] | None) -> tuple[str, bool]:
+        """Returns their text, and whether any is signed or encrypted."""
+        texts, sealed = [], False
+        for fragment in fragments or ():
+            sealed = sealed or _is_sealed(fragment)
+            texts.append(_join(self._blocks.setdefault(field, []), fragment))
+        return "".join(texts), sealed
 
     def fields(self) -> dict[str, Any]:
         """What to add to the assistant's message."""
         fields: dict[str, Any] = {field: list(map(_settled, kept)) for field, kept in self._blocks.items()}
         # Anthropic refuses thinking that has lost its signature.
         blocks = fields.pop("thinking_blocks", ())
-        if signed := [block for block in blocks if block.get("signature") or block.get("data")]:
+        if signed := [block for block in blocks if _is_sealed(block)]:
             fields["thinking_blocks"] = signed
         if self._reasoning_content is not None:
             fields["reasoning_content"] = unpack(self._reasoning_content)
         if self._reasoning and "reasoning_details" not in fields:
             fields["reasoning"] = unpack(self._reasoning)
         return fields
+
+
+def _is_sealed(block: dict[str, Any]) -> bool:
+    return bool(block.get("signature") or block.get("data"))
 
 
 def _join(kept: list[dict[str, Any]], fragment: dict[str, Any]) -> str:
@@ -90,7 +93,9 @@ def _join(kept: list[dict[str, Any]], fragment: dict[str, Any]) -> str:
     elif fragment.get("signature") and last[field] == pack(text):
         text = ""  # some versions of LiteLLM repeat the whole text beside its signature
     last[field] += pack(text)
-    last.update({key: value for key, value in fragment.items() if value})
+    for key, value in fragment.items():
+        if value:
+            last[key] = value
     return text
 
 

@@ -118,17 +118,16 @@ class OpenAIResponsesDecoder(Decoder):
             item, part, kept = self._target
             if event.logprobs and part == "output_text":
                 item.has_logprobs = True
-                self._speller = self._speller or Speller()
-                self._speller.add_openai(event.logprobs)
+                self._need_speller().add_openai(event.logprobs)
             if not delta:
                 return
             if not delta.isspace():
                 self.events += 1
             kept += delta.encode("utf-8", "surrogatepass")
-            if part != "output_text" or self._tags or self._speller:
-                self._give(part, delta, out)
-            else:  # nearly every event
+            if part == "output_text" and self._verbatim:  # nearly every event
                 out.append(Text(delta))
+            else:
+                self._give(part, delta, out)
         elif kind in _ARGUMENTS:
             delta = event.delta if type(event.delta) is str else as_text(event.delta)
             call = self._items.of_delta(event.item_id, event.output_index, _ARGUMENTS[kind]).call
@@ -146,7 +145,9 @@ class OpenAIResponsesDecoder(Decoder):
         part, kind = _PARTS[event.type]
         item = self._items.of_delta(event.item_id, event.output_index, kind)
         self._route = event.type, event.item_id, event.output_index
-        self._target = item, part, item.texts.setdefault(part, bytearray())
+        if part not in item.texts:
+            item.texts[part] = bytearray()
+        self._target = item, part, item.texts[part]
         if part == "output_text":
             self._writer = item
 
@@ -224,10 +225,10 @@ class OpenAIResponsesDecoder(Decoder):
         """Use the logprobs of a finished item, whose text is the last that was given."""
         entries = [entry for part in parts_of(item.fields) for entry in part.get("logprobs") or ()]
         if entries:
-            self._speller = Speller()
-            self._speller.add_openai(entries)
-            self._speller.add_text(item.sent("output_text"))
-            self._spell(self._speller, out)
+            speller = Speller()
+            speller.add_openai(entries)
+            speller.add_text(item.sent("output_text"))
+            self._spell(speller, out)
 
     def _end_call(self, item: Item, call: OpenCall, out: list[Chunk]) -> None:
         fields = item.fields
@@ -252,12 +253,12 @@ class OpenAIResponsesDecoder(Decoder):
             raise provider_error({"error": response.error or "the response failed"})
         reason = (response.incomplete_details or {}).get("reason")
         word = str(reason) if reason and status in ("completed", "incomplete") else status
-        whole = self._endings.meaning(word) in ("stop", "tool_calls")
         for item, fields in self._items.pair_with(response.output or []):
             self._complete(item, fields, out)
         items = self._items.in_order()
         for item in items:
             if item.call and not item.done:
+                whole = self._endings.meaning(word) in ("stop", "tool_calls")
                 self._complete(item, item.fields | {"status": "completed" if whole else "incomplete"}, out)
         content = [item.fields for item in items if item.done and not item.repeated]
         special = any(
@@ -266,7 +267,7 @@ class OpenAIResponsesDecoder(Decoder):
         done = self._endings.done(
             word,
             calls=any(item.call and caller_runs(item.fields) for item in items),
-            refusal="".join(item.sent("refusal") for item in items),
+            refusal="".join(item.sent("refusal") for item in items if "refusal" in item.texts),
             native=Native("openai-responses", content) if special else None,
         )
         self._end(done, out)

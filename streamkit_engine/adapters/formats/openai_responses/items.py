@@ -53,16 +53,17 @@ class Items:
         return self._find(id, index, kind) or self._new(id, index, kind)
 
     def of_added(self, fields: Fields, index: int | None) -> Item:
-        item = self._find(_id(fields), index, fields["type"])
+        id = _id(fields)
+        item = self._find(id, index, fields["type"])
         announced_again = (
             item
             and not item.done
-            and item is self._by_key.get((_id(fields), index))
+            and item is self._by_key.get((id, index))
             and all(item.fields.get(key) == fields.get(key) for key in ("type", "call_id"))
         )
         if item and (announced_again or not item.fields):
-            return self._name(item, _id(fields), index, fields["type"])
-        return self._new(_id(fields), index, fields["type"])
+            return self._name(item, id, index, fields["type"])
+        return self._new(id, index, fields["type"])
 
     def of_done(self, fields: Fields, index: int | None) -> Item:
         item = self._of_call(fields) if caller_runs(fields) else None
@@ -120,6 +121,8 @@ class Items:
 
     def pair_with(self, output: list[Fields]) -> list[tuple[Item, Fields]]:
         """Each entry of a response's final `output` that may add to what was streamed, with its item."""
+        if [item.fields for item in self.in_order() if item.done] == output:
+            return []
         if self.line_up_with(output):
             return [
                 (self.placed.get(place) or self._new(None, place, fields["type"]), fields)
