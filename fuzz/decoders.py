@@ -12,9 +12,10 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["streamkit_engine.adapters"]):
-    from streamkit_engine.adapters import SSEDecoder
+    from streamkit_engine.adapters import GeminiDecoder, OpenAIDecoder, OpenAIResponsesDecoder, SSEDecoder
     from streamkit_engine.chunks import Error
-    from tests.adapters.support import FORMATS, comparable, decode, fold, sse
+    from tests.adapters import test_calls, test_checkpoints, test_content, test_logprobs
+    from tests.adapters.support import FORMATS, chat, comparable, decode, fold, sse
     from tests.conftest import CAPTURES
 
 DECODERS = [*FORMATS, partial(SSEDecoder, done_on_close=True)]
@@ -31,11 +32,37 @@ def check(data: bytes) -> None:
     if type(whole[-1]) is Error:  # its message may quote more or less of the body
         assert type(pieces.pop()) is type(whole.pop())
     assert comparable(whole) == comparable(pieces)
-    fold(whole).message()
+    state = fold(whole)
+    state.message()
+    assert fold(state.replay()).logprobs == state.logprobs
+    text = iter(state.text)
+    assert all(character in text for entry in state.logprobs or () for character in entry.token)
+
+
+def quirks() -> list[tuple[type, list[object]]]:
+    """What no recorded stream has."""
+    scored, resumable = test_logprobs.scored, test_checkpoints.event
+    found = [
+        (each, [*write(0, "x", "{}"), *write(1, "x", '{"a":1}')])
+        for each, write in test_calls.WRITERS.items()
+    ]
+    found += [(each, test_content.reply(each, "<think>a", "</think>b", 7)) for each in FORMATS]
+    counting = [test_calls.under(index, chat(content="a")) for index in range(3)]
+    return [
+        *found,
+        (OpenAIDecoder, [scored("<think>a</think>b"), scored("aé", "a", b"\xc3", b"\xa9")]),
+        (OpenAIDecoder, [*counting, chat(**test_content.block("a", signature="s"))]),
+        (
+            OpenAIResponsesDecoder,
+            [test_logprobs.DELTA | {"logprobs": [test_logprobs.HI]}, test_logprobs.ITEM_DONE],
+        ),
+        (GeminiDecoder, [resumable({"text": "Hi"}, token="t", logprobsResult=test_logprobs.GEMINI)]),
+    ]
 
 
 def seeds() -> list[bytes]:
     found = [bytes([n, 9]) + sse(delta("a\ud83d"), *end) for n, (delta, end) in enumerate(FORMATS.values())]
+    found += [bytes([DECODERS.index(each), 9]) + sse(*events, *FORMATS[each][1]) for each, events in quirks()]
     for number, folder in enumerate(("openai-chat", "openai-responses", "anthropic", "gemini", "ai-sdk-*")):
         for path in CAPTURES.glob(f"{folder}/*"):
             if path.suffix != ".json":

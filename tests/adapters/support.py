@@ -80,6 +80,11 @@ FORMATS = {
 }
 
 
+def reply(decoder, *deltas):
+    delta, ending = FORMATS[decoder]
+    return [*map(delta, deltas), *ending]
+
+
 @contextmanager
 def replaying(answer):
     """A server on loopback that streams `answer(request)`. Gives its URL, and the requests' bodies."""

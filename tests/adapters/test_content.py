@@ -14,15 +14,10 @@ from streamkit_engine.adapters import (
     to_openai,
 )
 from streamkit_engine.errors import ConfigError
-from tests.adapters.support import FORMATS, chat, decode, fold, gemini, run, split, sse
+from tests.adapters.support import FORMATS, chat, decode, fold, gemini, reply, run, split, sse
 from tests.adapters.test_calls import STREAMED, in_chat
 
 every_format = pytest.mark.parametrize("decoder", FORMATS)
-
-
-def reply(decoder, *deltas):
-    delta, ending = FORMATS[decoder]
-    return [*map(delta, deltas), *ending]
 
 
 @every_format

@@ -15,14 +15,9 @@ from streamkit_engine.adapters import (
 )
 from streamkit_engine.adapters.framing import SSEParser
 from streamkit_engine.chunks import Text
-from tests.adapters.support import FORMATS, chat, decode, fold, gemini, run, split, sse
+from tests.adapters.support import FORMATS, chat, decode, fold, gemini, reply, run, split, sse
 
 every_format = pytest.mark.parametrize("decoder", FORMATS)
-
-
-def reply(decoder, *deltas):
-    delta, ending = FORMATS[decoder]
-    return [*map(delta, deltas), *ending]
 
 
 @every_format
