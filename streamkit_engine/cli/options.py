@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from tenacity import stop_after_attempt
 
+from ..adapters.endings import MEANINGS
 from ..batch.inputs import parse_params
 from ..errors import ConfigError
 from ..policies import Retry, Timeouts
@@ -23,7 +24,7 @@ _FALLBACK = re.compile(r"(?P<model>.+?)(@(?P<url>https?://[^#]+))?(#(?P<variable
 # None of these has a default in the parser, so one that has a value was given.
 _CLIENT_OPTIONS = (
     *("base_url", "key_variable", "http2", "max_attempts", "idle_timeout", "first_chunk_timeout", "resume"),
-    *("rpm", "tpm", "hedge", "fallback", "tools", "max_steps"),
+    *("rpm", "tpm", "hedge", "fallback", "finish_reason", "tools", "max_steps"),
 )
 FOR_WORKERS = "with Redis the workers call the model, so such options go to `streamkit worker`"
 
@@ -44,6 +45,13 @@ def positive(kind: Callable[[str], Number]) -> Callable[[str], Number]:
         return value
 
     return number
+
+
+def _word_and_meaning(text: str) -> tuple[str, str]:
+    word, _, meaning = text.rpartition("=")
+    if not word or meaning not in MEANINGS:
+        raise argparse.ArgumentTypeError(f"write WORD=MEANING, where MEANING is one of {', '.join(MEANINGS)}")
+    return word, meaning
 
 
 def add_model_arguments(
@@ -72,7 +80,19 @@ def add_model_arguments(
         metavar="NAME",
         help="the environment variable that holds the key; repeat it for a pool of keys",
     )
-    add("--http2", action="store_true", help="share connections between streams")
+    add(
+        "--http2",
+        action=argparse.BooleanOptionalAction,
+        help="share connections between streams (default: once hundreds are open)",
+    )
+    add(
+        "--finish-reason",
+        action="append",
+        default=[],
+        type=_word_and_meaning,
+        metavar="WORD=MEANING",
+        help="what a server's own finish reason means, such as eos_reached=stop; may be repeated",
+    )
     add("-v", "--verbose", action="store_true", help="log retries and outages to standard error")
 
 
@@ -104,7 +124,9 @@ def request_params(args: argparse.Namespace) -> dict[str, Any]:
 
 def refuse_client_options(args: argparse.Namespace, why: str, *also: str) -> None:
     """For a command that will call no model itself, and so could only ignore them."""
-    if given := [f"--{name.replace('_', '-')}" for name in (*also, *_CLIENT_OPTIONS) if getattr(args, name)]:
+    given = [f"--{name.replace('_', '-')}" for name in (*also, *_CLIENT_OPTIONS) if getattr(args, name)]
+    given += ["--no-http2"] * (args.http2 is False)
+    if given:
         raise ConfigError(f"{', '.join(given)} would have no effect: {why}")
 
 
@@ -122,11 +144,15 @@ def make_client(args: argparse.Namespace, model: str | None = None, **overrides:
     """The client that the options describe, or that of one of several models. It says if it is simulated."""
     log_if_verbose(args)
     model = model or args.model
-    settings = _members(args) | (_policy(args, model) if "resume" in args else {})
-    client = Client(model, **{"http2": args.http2} | settings | overrides)
+    settings = members(args) | (_policy(args, model) if "resume" in args else {})
+    client = Client(model, **_for_every_model(args) | settings | overrides)
     if client.simulated:
         print("The provider is simulated: its answers are made-up words, not a model's.", file=sys.stderr)
     return client
+
+
+def _for_every_model(args: argparse.Namespace) -> dict[str, Any]:
+    return {"http2": args.http2, "finish_reasons": dict(args.finish_reason)}
 
 
 def key_in(variable: str, whose: str) -> str:
@@ -135,7 +161,7 @@ def key_in(variable: str, whose: str) -> str:
     return key
 
 
-def _members(args: argparse.Namespace) -> dict[str, Any]:
+def members(args: argparse.Namespace) -> dict[str, Any]:
     """`base_url` and `api_key`. Once any address names its key, the others get none."""
     urls, _, variables = zip(*(url.partition("#") for url in args.base_url or [""]), strict=True)
     keys: Any = [key_in(name, "--key-variable") for name in args.key_variable] or None
@@ -172,5 +198,5 @@ def _fallback(spec: str, args: argparse.Namespace, first: str) -> str | Client:
     model, url, variable = parts.group("model", "url", "variable")
     key = key_in(variable, f"the fallback {model}") if variable else ""
     if not url and model.partition(":")[0] == first.partition(":")[0]:
-        url = _members(args)["base_url"]
-    return Client(model, base_url=url, api_key=key, resume=args.resume or "auto", http2=args.http2)
+        url = members(args)["base_url"]
+    return Client(model, base_url=url, api_key=key, resume=args.resume or "auto", **_for_every_model(args))

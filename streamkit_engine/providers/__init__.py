@@ -1,7 +1,8 @@
 """`Client`, the vendor presets, and the libcurl transport under them."""
 
 from .client import Client
-from .presets import PRESETS, Preset
+from .preset import Preset
+from .presets import PRESETS
 from .sse_client import SSEClient
 
 __all__ = ["PRESETS", "Client", "Preset", "SSEClient"]

@@ -1,16 +1,15 @@
 """OpenAI Responses in background mode: the reply goes on without us, and we re-attach to it."""
 
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from urllib.parse import quote
 
 import anyio
 import msgspec
 
-from ..adapters import OpenAIResponsesDecoder
+from ..adapters import Decoder, OpenAIResponsesDecoder
 from ..adapters.decoder import MAX_REPLY_BYTES
-from ..errors import ProtocolError, ProviderError, StreamError, TooLarge
+from ..errors import ProtocolError, ProviderError, StreamError, TooLarge, Truncated
 from ..resume.attempt import Attempt, LiveAttempt
 from ..resume.joins import JoinKind
 from ..resume.memo import Key
@@ -28,8 +27,9 @@ class _Progress(msgspec.Struct):
 
 
 class BackgroundRoute(ContinuingRoute):
-    _decoder: OpenAIResponsesDecoder | None = None
+    _decoder: Decoder | None = None
     _expired = False
+    _events_at_reattach: int | None = None
     may_race = False
 
     @property
@@ -49,27 +49,31 @@ class BackgroundRoute(ContinuingRoute):
         if self._endpoint.resume == "restart" or self._refused:
             await self.abandon()
         if self._path is None:
-            self._decoder, self._expired, self._refused = None, False, False
+            self._expired, self._refused, self._events_at_reattach = False, False, None
             # A new response never continues the text: polled or replayed, it is taken for the whole answer.
-            return await super().plan(replace(attempt, text_so_far=""))
+            return await super().plan(Attempt(attempt.number, "", attempt.error))
         if self._expired:
             poll = partial(self._poll, self._endpoint.request(None, under=self._path))
             return Plan(JoinKind.REPLAY, poll, self._endpoint.address)
-        cursor = self._decoder.cursor if self._decoder else None
-        query = "?stream=true" if cursor is None else f"?stream=true&starting_after={quote(cursor)}"
-        if self._decoder and cursor is not None:
-            self._decoder.reattach()
+        if self._decoder and self._decoder.cursor is not None:
+            join, decoder = JoinKind.REATTACH, self._decoder
+            query = f"?stream=true&starting_after={quote(self._decoder.cursor)}"
+            decoder.reattach()
         else:  # after a crash the decoder is gone, so read the reply from its start
-            self._decoder = None
+            join, decoder, query = JoinKind.REPLAY, self._new_decoder(JoinKind.REPLAY), "?stream=true"
+        self._events_at_reattach = decoder.events
         request = self._endpoint.request(None, under=self._path + query)
-        join = JoinKind.REATTACH if self._decoder else JoinKind.REPLAY
-        return Plan(join, partial(self._stream, request), self._endpoint.address)
+        return Plan(join, partial(self._stream, request, decoder), self._endpoint.address)
 
-    async def _stream(self, request: Request, attempt: LiveAttempt) -> None:
-        decoder = self._decoder = self._decoder or OpenAIResponsesDecoder(**self._endpoint.size_limits)
+    async def _stream(self, request: Request, decoder: Decoder, attempt: LiveAttempt) -> None:
+        assert isinstance(decoder, OpenAIResponsesDecoder)
+        self._decoder = decoder
+        is_noted = self.is_attached
 
         def note_id() -> None:
-            if decoder.response_id and not self._path and not decoder.ended:
+            nonlocal is_noted
+            if not is_noted and decoder.response_id and not decoder.ended:
+                is_noted = True
                 self._sink.remember(self._memo_key, decoder.response_id)
 
         try:
@@ -99,17 +103,28 @@ class BackgroundRoute(ContinuingRoute):
                 await anyio.sleep(_POLL_EVERY)
         except StreamError as error:
             return attempt.fail(error)
-        decoder = self._endpoint.new_decoder()
+        decoder = self._new_decoder(JoinKind.REPLAY)
         attempt.push(decoder.feed(body) + decoder.finish())
+        if isinstance(attempt.error, ProtocolError | Truncated | TooLarge):
+            self._refused = True  # it may still be running
+            return None
         return self._forget()
 
     def recovers(self, plan: Plan, error: BaseException) -> bool:
-        if not (self._path and isinstance(error, ProviderError) and error.status in (400, 404)):
+        if not self._path:
             return super().recovers(plan, error)
-        if self._expired or error.status == 404:
+        status = error.status if isinstance(error, ProviderError) else None
+        if status not in (400, 404) and not self._is_dead_cursor(error):
+            return super().recovers(plan, error)
+        if self._expired or status == 404:
             self._forget()
         self._expired = True  # a stream can be re-attached for about five minutes only
         return True
+
+    def _is_dead_cursor(self, error: BaseException) -> bool:
+        """A re-attach was accepted, and then ended with nothing in it."""
+        is_empty = self._decoder is not None and self._decoder.events == self._events_at_reattach
+        return isinstance(error, Truncated) and is_empty and not self._expired
 
     async def abandon(self) -> None:
         if self._path:

@@ -12,7 +12,7 @@ from ..resume.joins import JoinKind
 from ..state import StreamState
 from .curl.transport import Transport
 from .endpoint import Endpoint
-from .presets import Prefill
+from .preset import Prefill
 from .probe import probe_prefill
 
 _SHORTEST_CONTINUED = 32  # characters; below this a restart costs next to nothing

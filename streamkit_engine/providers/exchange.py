@@ -1,4 +1,4 @@
-"""A request and its reply: statuses, redirects, and the way from the socket to an attempt's attempt."""
+"""A request and its reply: statuses, redirects, and the way from the socket to an attempt."""
 
 from collections.abc import Callable, Mapping
 from urllib.parse import urljoin, urlsplit
@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ..adapters import Decoder
 from ..adapters.failures import provider_error
-from ..errors import ConfigError, ConnectionLost, ProviderError, StreamError, TooLarge, Truncated
+from ..errors import AuthFailed, ConfigError, ConnectionLost, ProviderError, StreamError, TooLarge, Truncated
 from ..resume.attempt import LiveAttempt
 from .credentials import Credentials
 from .curl.transfer import Request, Transfer
@@ -37,16 +37,19 @@ async def stream(
     resumes: Callable[[], bool] = bool,
     on_batch: Callable[[], None] | None = None,
 ) -> None:
-    """Run one attempt. While `resumes()`, a cut leaves the decoder open, to be re-attached."""
+    """Run one attempt. While `resumes()`, a cut leaves the decoder open, to be re-attached.
+
+    `on_batch` is called after each read's chunks have been pushed.
+    """
 
     def receiver(transfer: Transfer) -> Callable[[bytes], None]:
         def steadily(data: bytes) -> None:
             attempt.push_decoded(decoder, decoder.feed(data))
+            if on_batch:
+                on_batch()
 
         def at_first(data: bytes) -> None:
             steadily(data)
-            if on_batch:
-                on_batch()
             if attempt.started:
                 transport.mark_flowing(transfer)
                 transfer.on_body = steadily
@@ -108,19 +111,29 @@ async def _send(
         refusal = None if 200 <= status < 300 else (status, headers)
         transfer.on_body = collect if refusal else receiver(transfer)
 
-    request = replace(request, headers=[*await credentials.fetch(), *request.headers])
-    for _ in range(_REDIRECTS + 1):
-        refusal = None
-        body.clear()
+    lines = await credentials.fetch()
+    redirects, is_renewed = 0, False
+    while True:
         try:
-            await transport.send(request, on_head)
+            headers = [*lines, *request.headers] if request.headers else lines
+            await transport.send(replace(request, headers=headers), on_head)
         except ConnectionLost:
             if refusal is None:
                 raise
         if refusal is None:
             return
-        request = _redirected(request, *refusal, bytes(body))
-    raise ProviderError(f"more than {_REDIRECTS} redirects", retryable=False)
+        try:
+            request = _redirected(request, *refusal, bytes(body))
+            redirects += 1
+        except AuthFailed:
+            renewed = None if is_renewed else await credentials.renew(lines)
+            if renewed is None:
+                raise
+            lines, is_renewed = renewed, True
+        if redirects > _REDIRECTS:
+            raise ProviderError(f"more than {_REDIRECTS} redirects", retryable=False)
+        refusal = None
+        body.clear()
 
 
 def _redirected(request: Request, status: int, headers: dict[str, str], body: bytes) -> Request:

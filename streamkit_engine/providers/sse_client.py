@@ -22,7 +22,7 @@ from . import exchange
 from .credentials import Credentials
 from .curl.transfer import Connection, Request
 from .curl.transport import Transport
-from .endpoint import encode
+from .writer import encode
 
 
 class SSEClient(anyio.AsyncContextManagerMixin):

@@ -177,3 +177,34 @@ def test_anthropic_gets_no_empty_assistant_turn(empty):
 
 def test_anthropic_gets_no_blank_text_beside_a_call():
     assert to_anthropic([{**CHAT[2], "content": "\n\n"}]) == to_anthropic([CHAT[2]])
+
+
+def test_images_in_a_result_go_where_each_format_takes_them():
+    image = CHAT[1]["content"][0]
+    results = [ToolResult("a", [{"type": "text", "text": "Here"}, image]), ToolResult("b", "2")]
+    turns = [CHAT[2], Message("tool", tool_results=results)]
+    assert to_anthropic(turns)["messages"][1]["content"][0]["content"] == [
+        {"type": "text", "text": "Here"},
+        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}},
+    ]
+    assert to_openai_responses(turns)["input"][2]["output"] == [
+        {"type": "input_text", "text": "Here"},
+        {"type": "input_image", "image_url": image["image_url"]["url"], "detail": "auto"},
+    ]
+    assert to_gemini(turns)["contents"][1]["parts"][0]["functionResponse"] == {
+        "id": "a",
+        "name": "f",
+        "response": {"output": "Here"},
+        "parts": [{"inlineData": {"mimeType": "image/png", "data": "AA=="}}],
+    }
+    for later in [], [Message("assistant", "Nice")]:
+        _, first, second, shown, *rest = to_openai([*turns, *later])["messages"]
+        assert (first["content"], second["content"]) == ("Here\n[An image, which follows.]", "2")
+        assert (shown["role"], shown["content"][1:], len(rest)) == ("user", [image], len(later))
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_an_address_in_a_result_is_not_made_an_image(write):
+    result = ToolResult("a", [{"type": "image_url", "image_url": {"url": "http://127.0.0.1/a.png"}}])
+    written = json.dumps(write([CHAT[2], Message("tool", tool_results=[result])]))
+    assert not any(mark in written for mark in ('"source"', "input_image", "fileData", "which follows"))

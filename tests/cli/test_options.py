@@ -9,6 +9,7 @@ from importlib.metadata import version
 import pytest
 
 from streamkit_engine.cli import main
+from tests.client.stub import chat_event, sse, stub
 
 
 @pytest.fixture
@@ -85,7 +86,7 @@ def test_a_command_that_calls_no_model_refuses_the_options_for_one(redis_url, ca
     for option in (
         *("--base-url http://127.0.0.1:1", "--http2", "--resume auto", "--max-attempts 2"),
         *("--idle-timeout 1", "--first-chunk-timeout 1", "--rpm 1", "--tpm 1", "--hedge 1"),
-        *("--fallback sim:fast", "--tools a:b", "--max-steps 20"),
+        *("--fallback sim:fast", "--tools a:b", "--max-steps 20", "--no-http2", "--finish-reason a=stop"),
     ):
         assert main([*command, "--store", redis_url, *option.split()]) == 2
         assert f"{option.split()[0]} would have no effect" in capsys.readouterr().err
@@ -104,3 +105,12 @@ def test_a_command_runs_with_fewer_garbage_collections(monkeypatch, command):
     )
     assert main([*command, "--model", "vllm:m", "--base-url", "http://127.0.0.1:1"]) == 0
     assert during[0] > before[0] and gc.get_threshold() == before
+
+
+def test_a_finish_reason_can_be_given_a_meaning_for_a_fallback_too(run):
+    with stub(lambda _: (200, sse(chat_event("finito", content="a")))) as server:
+        fallback = ["--fallback", f"vllm:m@{server.url}"]
+        assert run(*fallback)[0] != 0
+        assert run(*fallback, "--finish-reason", "finito=stop")[0] == 0
+    with pytest.raises(SystemExit, match="2"):
+        run("--finish-reason", "finito=fine")

@@ -63,6 +63,8 @@ KEY = "sk-test-0123456789abcdef"
         ("deepseek", "DEEPSEEK_API_KEY", "authorization", [""], "/v1/chat/completions"),
         ("mistral", "MISTRAL_API_KEY", "authorization", ["", "/v1"], "/v1/chat/completions"),
         ("xai", "XAI_API_KEY", "authorization", ["/v1/chat/completions"], "/v1/chat/completions"),
+        ("sglang", "SGLANG_API_KEY", "authorization", [""], "/v1/chat/completions"),
+        ("bedrock", "AWS_BEARER_TOKEN_BEDROCK", "authorization", ["", "/v1"], "/v1/chat/completions"),
         ("ollama", "OLLAMA_API_KEY", "authorization", [""], "/v1/chat/completions"),
     ],
 )
@@ -78,7 +80,7 @@ async def test_presets(simulator, monkeypatch, preset, variable, header, suffixe
     ("model", "options", "message"),
     [
         ("anthropic:claude", {}, "set ANTHROPIC_API_KEY"),
-        ("gpt-5", {}, "preset:name"),
+        ("gpt-6.1-sol", {}, "preset:name"),
         ("azure:x", {"api_key": KEY}, "AZURE_OPENAI_ENDPOINT"),
         ("vllm:x", {"base_url": "file:///etc/hosts"}, "http:// or https://"),
         ("vllm:x", {"base_url": "localhost:8000"}, "http:// or https://"),
@@ -272,7 +274,7 @@ def test_a_parameter_cannot_replace_the_prompt(preset, name):
 
 
 def test_a_request_above_the_providers_whole_limit_is_not_waited_for():
-    message = "Request too large for gpt-5 on tokens per min (TPM): Limit 30000, Requested 50000."
+    message = "Request too large for gpt-6.1-sol on tokens per min (TPM): Limit 30000, Requested 50000."
     error = provider_error({"error": {"message": message, "code": "rate_limit_exceeded"}}, 429)
     assert (type(error), error.retryable, error.fatal) == (ProviderError, False, False)
 

@@ -19,6 +19,9 @@ Conversation = Sequence[Message | dict[str, Any]]
 Part = dict[str, Any]
 OPENAI_MEDIA = ("image_url", "file", "input_audio")
 DATA_URL = re.compile(r"data:([^;,]++)[^,]*;base64,")
+# What every provider takes. An address in a tool's result stays text, since the provider would fetch it.
+_INLINE_IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,")
+_MISSHAPEN = (KeyError, ValueError, TypeError, AttributeError)
 _ROLES: dict[str, Any] = {
     "developer": "system",
     **{same: same for same in ("system", "user", "assistant", "tool")},
@@ -30,10 +33,14 @@ def explaining(what: str) -> Iterator[None]:
     """Make a clear error of a message that lacks a field or has one of the wrong type."""
     try:
         yield
-    except KeyError as error:
-        raise ConfigError(f"{what} has no {error}") from None
-    except (ValueError, TypeError, AttributeError) as error:
-        raise ConfigError(f"{what} cannot be converted: {error}") from None
+    except _MISSHAPEN as error:
+        raise _explained(what, error) from None
+
+
+def _explained(what: str, error: Exception) -> ConfigError:
+    if isinstance(error, KeyError):
+        return ConfigError(f"{what} has no {error}")
+    return ConfigError(f"{what} cannot be converted: {error}")
 
 
 def role_of(message: dict[str, Any]) -> Any:
@@ -86,20 +93,25 @@ def convert(messages: Conversation, format: str, write: Callable[[Any], Iterator
     """`write` gets a dict, a `ToolResult`, or a `Message` whose `native` is in `format`."""
     written: list[Part] = []
     for number, message in enumerate(messages, 1):
-        with explaining(f"message {number}"):
-            if isinstance(message, Message):
-                turns = _turns(message, format)
-            else:
-                turns = [message if isinstance(message, dict) else wire_form(message)]
-                if not isinstance(turns[0], dict):
-                    raise ConfigError(f"it is a {type(message).__name__}, not a Message or a dict")
-            for turn in turns:
+        try:
+            for turn in _turns(message, format) if isinstance(message, Message) else [_as_dict(message)]:
                 written += write(turn)
+        except _MISSHAPEN as error:
+            raise _explained(f"message {number}", error) from None
     return written
+
+
+def _as_dict(message: object) -> dict[str, Any]:
+    fields = message if isinstance(message, dict) else wire_form(message)
+    if not isinstance(fields, dict):
+        raise ConfigError(f"it is a {type(message).__name__}, not a Message or a dict")
+    return fields
 
 
 def _turns(message: Message, format: str) -> list[Any]:
     native = message.native
+    if not (native or message.tool_calls or message.tool_results or message.role == "tool"):
+        return [{"role": message.role, "content": message.text}]
     if message.role == "tool":
         if not message.tool_results:
             raise ConfigError("a tool message needs tool_results")
@@ -144,6 +156,25 @@ def result_text(result: ToolResult) -> str:
     if result.error is not None:
         return f"Error: {result.error}"
     return result.result if isinstance(result.result, str) else dumps(result.result)
+
+
+def result_parts(result: ToolResult) -> list[Part] | None:
+    """The result, if it is a list of OpenAI Chat content parts with inline images among them."""
+    parts = result.result
+    if result.error is not None or not isinstance(parts, list):
+        return None
+    images = sum(map(is_inline_image, parts))
+    return parts if images and images + sum(map(_is_text_part, parts)) == len(parts) else None
+
+
+def is_inline_image(part: Any) -> bool:
+    image = part.get("image_url") if isinstance(part, dict) and part.get("type") == "image_url" else None
+    url = image.get("url") if isinstance(image, dict) else None
+    return isinstance(url, str) and bool(_INLINE_IMAGE.match(url))
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
 def chat_parts(message: Part) -> list[Part]:

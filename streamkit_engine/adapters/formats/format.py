@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...errors import ConfigError
-from ...messages import Message
 from ..decoder import Decoder
 from .conversation import Conversation
 
@@ -32,32 +31,52 @@ class Format:
     """From an OpenAI Chat `tool_choice`, as its mode and the function that it names, by dotted place."""
     write_schema: Callable[[Body], Body] | None = None
     """From the `json_schema` object of an OpenAI Chat `response_format`, by dotted place."""
+    write_json_mode: Callable[[], Body] | None = None
+    """For the `response_format` of type `json_object`, by dotted place."""
+    write_logprobs: Callable[[Body, int | None], Body] | None = None
+    """From the other settings and `top_logprobs`, by dotted place."""
+    write_rest: Callable[[Body], Body] | None = None
+    """From the parameters that are left."""
     names_model: bool = True
     constraints: tuple[str, ...]
     """Places in a body that hold the answer to a grammar, which starts from its first rule in each reply."""
+    thinking_switches: tuple[str, ...] = ()
+    """Parameters that decide whether and how a model thinks, where thinking can be continued."""
 
-    def body(
-        self, model: str, turns: Conversation, params: Mapping[str, Any], defaults: Mapping[str, Any]
-    ) -> Body:
+    def settings(self, params: Mapping[str, Any], defaults: Mapping[str, Any]) -> Body:
+        """All of a body but its model and its turns. `params` and what they hold are not changed."""
         params = dict(params)
-        if isinstance(params.get("system"), str):
-            turns = [Message("system", params.pop("system")), *turns]
-        body: Body = {"model": model, "stream": True} if self.names_model else {}
-        body |= {**self.write_turns(turns), **defaults}
+        if params.get("top_logprobs"):
+            params.setdefault("logprobs", True)
         placed = {place: params.pop(name) for name, place in self.moved.items() if name in params}
-        if self.write_tools and isinstance(tools := params.get("tools"), list):
-            functions = [tool["function"] for tool in tools if _is_chat_tool(tool)]
-            others = [tool for tool in tools if not _is_chat_tool(tool)]
+        placed = {place: [value] if _is_one_stop(place, value) else value for place, value in placed.items()}
+        if self.write_tools and isinstance(params.get("tools"), list | tuple):
+            functions = [tool["function"] for tool in params["tools"] if _is_chat_tool(tool)]
+            others = [tool for tool in params["tools"] if not _is_chat_tool(tool)]
             params["tools"] = [*(self.write_tools(functions) if functions else ()), *others]
-        if self.write_choice and (choice := _chat_choice(params.get("tool_choice"))):
+        choice = _chat_choice(params.get("tool_choice"))
+        if self.write_choice and choice:
             del params["tool_choice"]
             placed |= self.write_choice(*choice)
-        if self.write_schema and isinstance(lookup(params, "response_format.json_schema"), dict):
-            placed |= self.write_schema(params.pop("response_format")["json_schema"])
-        body |= params
+        placed |= self._take_response_format(params)
+        if self.write_logprobs:
+            is_wanted, top = params.pop("logprobs", None), params.pop("top_logprobs", None)
+            placed |= self.write_logprobs({**defaults, **params}, top) if is_wanted else {}
+        body = {**defaults, **(self.write_rest(params) if self.write_rest else params)}
         for place, value in placed.items():
-            body = put(body, place, [value] if "stop" in place and isinstance(value, str) else value)
+            body = put(body, place, value)
         return body
+
+    def _take_response_format(self, params: Body) -> Body:
+        given = params.get("response_format")
+        if self.write_schema and isinstance(lookup(given, "json_schema"), dict):
+            return self.write_schema(params.pop("response_format")["json_schema"])
+        if self.write_json_mode and given == {"type": "json_object"}:
+            del params["response_format"]
+            return self.write_json_mode()
+        if self.write_schema and given == {"type": "text"}:
+            del params["response_format"]
+        return {}
 
     def can_continue(self, body: Body) -> bool:
         """Whether the answer to `body` could be carried on by another request."""
@@ -94,6 +113,10 @@ def put(body: Body, place: str, value: Any) -> Body:
     if rest and not isinstance(inner := body.get(key) or {}, dict):
         raise ConfigError(f"the parameter {key} must be an object, not {type(inner).__name__}")
     return {**body, key: put(inner, rest, value) if rest else value}
+
+
+def _is_one_stop(place: str, value: object) -> bool:
+    return "stop" in place and isinstance(value, str)
 
 
 def _is_chat_tool(tool: object) -> bool:

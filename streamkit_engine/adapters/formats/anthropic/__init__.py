@@ -17,20 +17,29 @@ def _anthropic_choice(mode: str, name: str | None) -> Body:
     return {"tool_choice": choice}
 
 
-def _bounds_in_words(schema: Any) -> Any:
-    """Anthropic refuses bounds in an output schema, so they go into the description, as its SDK has it."""
+def _enforceable(schema: Any) -> Any:
+    """Anthropic refuses bounds and open objects. As in its SDK, bounds go into the description."""
     if isinstance(schema, list):
-        return [_bounds_in_words(each) for each in schema]
+        return [_enforceable(each) for each in schema]
     if not isinstance(schema, dict):
         return schema
     # Under `properties`, a field of such a name has a schema as its value, and is no bound.
     bounds = {key: schema[key] for key in _BOUNDS if isinstance(schema.get(key), int | float | str)}
     kept = {
-        key: value if key in ("const", "enum", "default") and "type" in schema else _bounds_in_words(value)
+        key: value if key in ("const", "enum", "default") and "type" in schema else _enforceable(value)
         for key, value in schema.items()
         if key not in bounds
     }
+    if schema.get("type") == "object" and schema.get("properties"):
+        kept.setdefault("additionalProperties", False)
     return kept | ({"description": f"{kept.get('description', '')} {bounds}".strip()} if bounds else {})
+
+
+def _tool(function: Body) -> Body:
+    tool = declaration(function, "input_schema")
+    if function.get("strict"):
+        tool |= {"strict": True, "input_schema": _enforceable(tool["input_schema"])}
+    return tool
 
 
 FORMAT = Format(
@@ -41,10 +50,10 @@ FORMAT = Format(
     turns_field="messages",
     moved={"max_completion_tokens": "max_tokens", "stop": "stop_sequences"},
     max_tokens=("max_tokens",),
-    write_tools=lambda functions: [declaration(each, "input_schema") for each in functions],
+    write_tools=lambda functions: [_tool(each) for each in functions],
     write_choice=_anthropic_choice,
     write_schema=lambda schema: {
-        "output_config.format": {"type": "json_schema", "schema": _bounds_in_words(schema.get("schema"))}
+        "output_config.format": {"type": "json_schema", "schema": _enforceable(schema.get("schema"))}
     },
     constraints=("output_config.format", "output_format", "tool_choice.name"),
 )

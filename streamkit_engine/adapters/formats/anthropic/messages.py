@@ -22,6 +22,7 @@ from ..conversation import (
     object_args,
     openai_calls,
     parts_of,
+    result_parts,
     result_text,
     role_of,
 )
@@ -34,7 +35,9 @@ def to_anthropic(messages: Conversation) -> dict[str, Any]:
 
     def write(turn: Any) -> Iterator[Part]:
         if isinstance(turn, ToolResult):
-            block: Part = {"type": "tool_result", "tool_use_id": turn.id, "content": result_text(turn)}
+            parts = result_parts(turn)
+            result = [_part(part) for part in parts if not _is_blank([part])] if parts else result_text(turn)
+            block: Part = {"type": "tool_result", "tool_use_id": turn.id, "content": result}
             if turn.error is not None:
                 block.update(content=turn.error, is_error=True)
             yield {"role": "user", "content": [block]}

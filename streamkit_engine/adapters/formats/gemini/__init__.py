@@ -35,6 +35,11 @@ FORMAT = Format(
         "generationConfig.responseMimeType": "application/json",
         "generationConfig.responseJsonSchema": schema.get("schema"),
     },
+    write_json_mode=lambda: {"generationConfig.responseMimeType": "application/json"},
+    write_logprobs=lambda _, top: {
+        "generationConfig.responseLogprobs": True,
+        **({"generationConfig.logprobs": top} if top else {}),
+    },
     names_model=False,
     constraints=("generationConfig.responseMimeType",),
 )

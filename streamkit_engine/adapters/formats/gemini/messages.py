@@ -20,6 +20,7 @@ from ..conversation import (
     media_url,
     object_args,
     openai_calls,
+    result_parts,
     role_of,
 )
 
@@ -40,8 +41,19 @@ def to_gemini(messages: Conversation) -> dict[str, Any]:
             "parts": [{"functionResponse": {"id": id, "name": names[id], "response": response}}],
         }
 
+    def result_of_parts(id: str, parts: list[Part]) -> Part:
+        media = [part for part in parts if "text" not in part]
+        if not all("inlineData" in part for part in media):
+            raise ConfigError("Gemini takes only text and inline data as a tool's result")
+        written = result(id, {"output": "".join(part.get("text", "") for part in parts)})
+        written["parts"][0]["functionResponse"].update({"parts": media} if media else {})
+        return written
+
     def content(turn: Any) -> Part:
         if isinstance(turn, ToolResult):
+            shown = result_parts(turn)
+            if shown:
+                return result_of_parts(turn.id, [_part(part) for part in shown])
             return result(
                 turn.id, {"output": json_safe(turn.result)} if turn.error is None else {"error": turn.error}
             )
@@ -51,9 +63,7 @@ def to_gemini(messages: Conversation) -> dict[str, Any]:
             return dict(turn)
         role, parts = role_of(turn), [_part(part) for part in chat_parts(turn)]
         if role == "tool":
-            if not all("text" in part for part in parts):
-                raise ConfigError("Gemini takes only text as a tool's result")
-            return result(turn["tool_call_id"], {"output": "".join(part["text"] for part in parts)})
+            return result_of_parts(turn["tool_call_id"], parts)
         for number, call in enumerate(openai_calls(turn)):
             parts.append({"functionCall": {"id": call.id, "name": call.name, "args": object_args(call)}})
             google = (turn["tool_calls"][number].get("extra_content") or {}).get("google", {})

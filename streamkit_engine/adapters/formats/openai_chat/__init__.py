@@ -11,6 +11,10 @@ FORMAT = Format(
     write_turns=to_openai,
     turns_field="messages",
     max_tokens=("max_completion_tokens", "max_tokens", "n_predict"),
+    thinking_switches=(
+        *("chat_template_kwargs", "thinking", "reasoning_effort"),
+        *("reasoning_format", "separate_reasoning", "include_reasoning"),
+    ),
     constraints=(
         *("response_format", "tool_choice.function", "json_schema", "grammar", "structured_outputs"),
         *("guided_json", "guided_regex", "guided_grammar", "guided_choice"),

@@ -1,7 +1,10 @@
 """Messages to and from Chat Completions."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
+
+from msgspec.structs import replace
 
 from ....chunks import Native, ToolResult
 from ....errors import ConfigError
@@ -12,31 +15,90 @@ from ..conversation import (
     Part,
     convert,
     explaining,
+    is_inline_image,
     is_text,
     joined_text,
     openai_calls,
     parts_of,
+    result_parts,
     result_text,
     role_of,
 )
 
 _FOREIGN_PARTS = ("tool_use", "tool_result", "image", "input_text", "output_text", "input_image")
+_PLAIN_THINKING = ("reasoning_content", "reasoning")
+SIGNED_THINKING = ("reasoning_details", "thinking_blocks")
 
 
 def to_openai(messages: Conversation) -> dict[str, Any]:
-    """The `messages` of a Chat Completions request."""
+    """The `messages` of a Chat Completions request.
+
+    The format has no images in a tool's result, so they follow the results in a message from the user.
+    """
+    images: list[Part] = []
 
     def write(turn: Any) -> Iterator[Part]:
         if isinstance(turn, ToolResult):
-            turn = {"role": "tool", "tool_call_id": turn.id, "content": result_text(turn)}
+            turn = {"role": "tool", "tool_call_id": turn.id, "content": _in_words(turn, images)}
         if turn["role"] == "model" or "parts" in turn:
             raise ConfigError("it has parts, where OpenAI takes content")
         for part in turn["content"] if isinstance(turn.get("content"), list) else ():
             if part.get("type") in _FOREIGN_PARTS and (part["type"] != "image" or "source" in part):
                 raise ConfigError(f"OpenAI Chat takes no {part['type']!r} part")
+        if images and turn["role"] != "tool":
+            yield {"role": "user", "content": images[:]}
+            images.clear()
         yield turn
 
-    return {"messages": convert(messages, "openai", write)}
+    turns = convert(messages, "openai", write)
+    return {"messages": [*turns, {"role": "user", "content": images}] if images else turns}
+
+
+def _in_words(result: ToolResult, images: list[Part]) -> str:
+    """The result's text. Any images in it are added to `images`."""
+    parts = result_parts(result)
+    if parts is None:
+        return result_text(result)
+    origin = f"From the result of the tool call {result.id}, and not from the user:"
+    images += [{"type": "text", "text": origin}, *filter(is_inline_image, parts)]
+    return "\n".join(part.get("text", "[An image, which follows.]") for part in parts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Thinking:
+    """How a server takes back the thinking of earlier turns, which may have come from another."""
+
+    field: str | None = None
+    """Where plain thinking goes, whichever field it came in. With None, only what it `takes` is sent."""
+    takes: tuple[str, ...] = ()
+    """Other fields, which go back if they came."""
+    on_every_turn: bool = False
+    """It refuses an assistant's message that lacks the field, even where there was no thinking."""
+
+    def write(self, messages: Conversation) -> dict[str, Any]:
+        """As `to_openai`."""
+        if len(messages) > 1:
+            messages = [self._with_own(message) for message in messages]
+        written = to_openai(messages)
+        turns = written["messages"]
+        for at, turn in enumerate(turns):
+            if turn["role"] == "assistant":
+                turns[at] = self._placed(turn)
+        return written
+
+    def _with_own(self, message: Message | Part) -> Message | Part:
+        """A reply that was continued has no record in its provider's words, but has all its reasoning."""
+        if self.field and isinstance(message, Message) and message.reasoning and not message.native:
+            return replace(message, native=Native("openai", {self.field: message.reasoning}))
+        return message
+
+    def _placed(self, turn: Part) -> Part:
+        foreign = _PLAIN_THINKING if self.field else _PLAIN_THINKING + SIGNED_THINKING
+        placed = {name: value for name, value in turn.items() if name in self.takes or name not in foreign}
+        thinking = turn.get("reasoning_content") or turn.get("reasoning") or ""
+        if self.field and (thinking or self.on_every_turn):
+            placed[self.field] = thinking
+        return placed
 
 
 def parse_openai_message(message: object) -> list[Message]:
@@ -55,7 +117,7 @@ def parse_openai_message(message: object) -> list[Message]:
             result = ToolResult(fields["tool_call_id"], parts if media else text)
             return [Message("tool", tool_results=[result], native=media)]
         calls = openai_calls(fields)
-        kept = ["reasoning_details", "extra_content", "audio", *["reasoning_content"] * bool(calls)]
+        kept = [*SIGNED_THINKING, "extra_content", "audio", *["reasoning_content"] * bool(calls)]
         extras = {key: fields[key] for key in kept if fields.get(key)}
         if not is_text(parts):
             extras["content"] = parts

@@ -14,6 +14,7 @@ from ..conversation import (
     convert,
     media_url,
     openai_calls,
+    result_parts,
     result_text,
     role_of,
 )
@@ -31,12 +32,13 @@ def to_openai_responses(messages: Conversation) -> dict[str, Any]:
             return {"type": "tool_search_output", "call_id": id, "execution": "client", "tools": whole or []}
         item = {"type": f"{kind if kind in _RESULT_ITEMS else 'function_call'}_output", "call_id": id}
         if kind == "apply_patch_call":
-            item["status"] = "failed" if output.startswith("Error: ") else "completed"
+            item["status"] = "failed" if str(output).startswith("Error: ") else "completed"
         return {**item, "output": whole if whole and kind in ("shell_call", "computer_call") else output}
 
     def items(turn: Any) -> Iterator[Part]:
         if isinstance(turn, ToolResult):
-            yield result(turn.id, result_text(turn), turn.result)
+            shown = [_part(part, "tool") for part in result_parts(turn) or ()]
+            yield result(turn.id, shown or result_text(turn), turn.result)
         elif isinstance(turn, Message) and turn.native:
             yield from turn.native.content
         elif "type" in turn:
