@@ -1,8 +1,8 @@
 """Three workers under a SIGTERM, kills, a freeze and a Redis restart, with readers who come and go.
 
 Every answer must be right, and every reader must hold exactly that text. A takeover is timed from the
-signal until a stream's first new text is in the journal. A tenth of the streams make payments of two
-seconds, one after another: none may be made twice, and a SIGTERM may lose the result of none.
+signal until a stream's first new text or call is in the journal. A tenth of the streams make payments of
+two seconds, one after another: none may be made twice, and a SIGTERM may lose the result of none.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from typing import Any
 import aiohttp
 from msgspec.structs import replace
 
-from streamkit_engine import Status, StreamState, Text, ToolCallReady
+from streamkit_engine import Status, StreamState, Text, ToolCallStart, ToolProgress
 from streamkit_engine.workers import RedisService
 
 from . import payments
@@ -30,6 +30,7 @@ from .measure import table
 from .redis_server import RedisServer
 from .server import Server
 
+_PROGRESS = {Text, ToolCallStart, ToolProgress}
 _PAYING = "SIGTERM, during a payment"
 _TARGETS = {
     "SIGTERM": 1,
@@ -130,7 +131,7 @@ class Chaos:
             async for batch in self._service.follow(id, cursor):
                 for _, entry in batch:
                     if released and (
-                        entry.status.finished or {Text, ToolCallReady} & {*map(type, entry.chunks)}
+                        entry.status.finished or _PROGRESS & {*map(type, entry.chunks)}
                     ):
                         return time.monotonic() - began
                     released |= entry.status is Status.PENDING
