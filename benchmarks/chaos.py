@@ -130,9 +130,7 @@ class Chaos:
             released = False
             async for batch in self._service.follow(id, cursor):
                 for _, entry in batch:
-                    if released and (
-                        entry.status.finished or _PROGRESS & {*map(type, entry.chunks)}
-                    ):
+                    if released and (entry.status.finished or _PROGRESS & {*map(type, entry.chunks)}):
                         return time.monotonic() - began
                     released |= entry.status is Status.PENDING
             return None

@@ -36,11 +36,12 @@ from ..journal.codec import fingerprint
 from ..journal.redis.items import told_values
 from ..journal.redis.journal import RETENTION
 from ..journal.store import Record
+from ..messages import ToolStatus
 from ..queue import Stream, StreamQueue
 from ..queue.journal import Claim, Entry
 from ..runtime.log import log
 from ..runtime.tasks import TICK, Signal, task_group
-from ..state import Status
+from ..state import Status, StreamState
 from .fleet import Fleet, batched
 from .rules import Setting
 from .runner import GRACE, Runner
@@ -65,7 +66,7 @@ class _Held:
     """What it goes on from, until the queue has claimed that."""
     told: str = ""
     died_at: int | None = None
-    """If a worker has died with it: how many text deltas it had then."""
+    """If a worker has died with it: its progress then."""
     to_pass_on: bool = False
     """We have given it up, or are about to, and have yet to release it."""
 
@@ -219,7 +220,7 @@ class Worker(anyio.AsyncContextManagerMixin):
 
     def _start(self, held: _Held, record: Record, deaths: int) -> Stream:
         entry = held.stored = record.entry
-        held.died_at = entry.text_deltas if deaths else None
+        held.died_at = _progress(StreamState(entry.chunks), entry.text_deltas) if deaths else None
         held.stream = self._queue.enqueue(self._runner.stored(record.request), id=entry.id)
         return held.stream
 
@@ -259,7 +260,9 @@ class Worker(anyio.AsyncContextManagerMixin):
         self._waiting = sum(stream.waiting for _, stream in running.values())
         cleared = []
         for id, (held, stream) in running.items():
-            if held.died_at is not None and (stream.waiting or stream.state.text_deltas > held.died_at):
+            if held.died_at is None:
+                continue
+            if stream.waiting or _progress(stream.state, stream.state.text_deltas) > held.died_at:
                 held.died_at = None
                 cleared.append(id)
         lease, retention = round(self._lease * 10**6), self._journal.retention_ms
@@ -323,6 +326,11 @@ class Worker(anyio.AsyncContextManagerMixin):
         for id in stopped:  # only now, since ending their tasks would hold the hand-over up
             given_up[id].to_pass_on = False
         self._passed_on.notify()
+
+
+def _progress(state: StreamState, text_deltas: int) -> int:
+    """A stream in which this grows is not what kills its workers. An agent may write no text for long."""
+    return text_deltas + sum(call.status is ToolStatus.SUCCESS for call in state.tool_calls)
 
 
 class _QueueJournal:

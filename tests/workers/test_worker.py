@@ -7,7 +7,7 @@ import time
 import anyio
 import pytest
 
-from streamkit_engine import Done, Source, Status, Text
+from streamkit_engine import Done, Source, Status, Text, ToolResult
 from streamkit_engine.journal import Entry
 from streamkit_engine.resume.memo import Key
 from streamkit_engine.workers import Job, Worker
@@ -246,6 +246,22 @@ async def test_the_neighbours_of_a_job_that_kills_workers_are_not_blamed(service
                 deaths += 1
     assert [entry.id for entry in await entries() if entry.status is not Status.DONE] == ["s25"]
     assert 4 <= deaths <= 10
+
+
+async def test_a_tool_that_returns_clears_a_stream_of_earlier_deaths(service, redis_server):
+    def deaths():
+        return redis_server.command("HGET", "streamkit:stream:a", "deaths")
+
+    source = Holds()
+    await service.submit("a", Job(source="holds"))
+    redis_server.command("HSET", "streamkit:stream:a", "deaths", 2)
+    async with Worker(redis_server.url, sources={"holds": lambda job: source}, lease=0.5):
+        await until(lambda: source.sink)
+        source.sink.push([ToolResult("cut", error="Outcome unknown")])
+        await anyio.sleep(0.2)
+        assert deaths() == b"2"
+        source.sink.push([ToolResult("whole", "paid")])
+        await until(lambda: deaths() is None)
 
 
 async def test_a_stream_that_was_handed_over_goes_ahead_of_the_backlog(service, redis_url):
