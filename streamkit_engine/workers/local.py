@@ -9,6 +9,7 @@ Every unfinished stream is in the store, and is in one of two places besides:
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
+from itertools import islice
 from logging import WARNING
 from typing import Any, Self
 from weakref import WeakValueDictionary
@@ -36,7 +37,7 @@ from .sources import JobSources, SourceFactories
 _PAGE = 1000
 _UNFINISHED = (Status.STREAMING, Status.RETRYING, Status.PENDING)
 _FAILED = (Status.ERROR, Status.ABORTED)
-_AT_HAND = 32  # while the backlog is shorter than this, a new job is not read back from the store
+_AT_HAND = 64  # so many jobs at the front of the backlog are in memory
 
 
 class LocalService(anyio.AsyncContextManagerMixin):
@@ -71,7 +72,7 @@ class LocalService(anyio.AsyncContextManagerMixin):
         self._journal = _WatchedJournal(store)
         self._queue = StreamQueue(concurrency, max_pending=0, journal=self._journal, patient=True)
         self._runner = Runner("local", JobSources(llm, sources or {}, allow, max_tokens), self._queue, grace)
-        self._backlog: OrderedDict[str, tuple[Any, Source] | None] = OrderedDict()
+        self._backlog: OrderedDict[str, tuple[Any, Source | None] | None] = OrderedDict()
         self._arriving = 0  # accepted for the backlog, and being stored
         self._arrived = Signal()
         self._changing: dict[str, anyio.Event] = {}
@@ -119,15 +120,24 @@ class LocalService(anyio.AsyncContextManagerMixin):
         while True:
             while not backlog:
                 await self._arrived.wait()
-            id = next(iter(backlog))
-            request, source = backlog[id] or (await self._stored_request(id), None)
+            id, job = next(iter(backlog.items()))
+            if job is None:
+                await self._read_ahead()
+                continue
+            await self._queue.submit(self._runner.stored(*job), id=id, request=job[0])
+            if id not in backlog:  # it was aborted while it waited for the slot
+                self._queue.hand_over(id)
+            backlog.pop(id, None)
+
+    async def _read_ahead(self) -> None:
+        """Several at once, since streams that start together share their calls to the journal."""
+        for id in [id for id, job in islice(self._backlog.items(), _AT_HAND) if job is None]:
+            request = await self._stored_request(id)
             if request is None:
                 log(WARNING, "service.not_a_job", stream=id)
-            else:
-                await self._queue.submit(self._runner.stored(request, source), id=id, request=request)
-                if id not in backlog:  # it was aborted while it waited for the slot
-                    self._queue.hand_over(id)
-            backlog.pop(id, None)
+                self._backlog.pop(id, None)
+            elif id in self._backlog:
+                self._backlog[id] = (request, None)
 
     def _line_up(self, id: str, job: tuple[Any, Source] | None = None) -> None:
         self._backlog[id] = job if len(self._backlog) < _AT_HAND else None

@@ -140,18 +140,18 @@ async def test_the_backlog_waits_on_disk_and_runs_in_order(local):
 
     async with local(sources={"s": source}, concurrency=2) as service:
         tracemalloc.start()
-        for number in range(200):
+        for number in range(400):
             await service.submit(
-                f"s{number}", Job(params={"number": number, "_": os.urandom(50_000).hex()}, source="s")
+                f"s{number}", Job(params={"number": number, "_": os.urandom(25_000).hex()}, source="s")
             )
         held = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
-        assert held < 200 * 100_000 / 3
+        assert held < 400 * 50_000 / 3
         assert await service.abort("s2") and await service.abort("s100")  # next in line, and far back
         assert await service.retry("s100")
         go.set()
         assert (await followed(service, "s100")).done
-    in_order = [0, 1, *range(3, 100), *range(101, 200), 100]
+    in_order = [0, 1, *range(3, 100), *range(101, 400), 100]
     assert all(
         abs(in_order.index(number) - at) < 2 for at, number in enumerate(started)
     )  # two start together
