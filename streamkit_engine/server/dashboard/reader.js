@@ -152,7 +152,7 @@ function applyEvents(stream, events) {
   }
   $("thinking").hidden = !$("reasoning").textContent;
   drawCalls(stream);
-  if (follows) pane.scrollTop = pane.scrollHeight;
+  if (follows && !FINISHED.includes(stream.details.status)) pane.scrollTop = pane.scrollHeight;
 }
 
 function callState({ id, ended, error, progress }, { approvals, denied_calls, status }) {
