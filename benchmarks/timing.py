@@ -8,7 +8,12 @@ from .measure import table
 from .server import Server
 
 FIRST, GAP, TOKENS = 0.2, 0.02, 50
-EXPECTED = {"time_to_first_token": FIRST, "time_between_tokens": GAP, "latency": FIRST + (TOKENS - 1) * GAP}
+EXPECTED = {
+    "time_to_first_token": FIRST,
+    "time_per_output_token": GAP,
+    "time_between_tokens": GAP,
+    "latency": FIRST + (TOKENS - 1) * GAP,
+}
 
 
 def row(url: str, *load: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from random import Random
 from time import perf_counter
@@ -11,9 +11,12 @@ import anyio
 
 from ..providers import Client
 from ..queue import StreamQueue
+from ..runtime.tasks import task_group
 from .figures import Level, Load
 from .stopwatch import Stopwatch
 from .workload import Request
+
+_MOST_IN_ONE_TURN = 256
 
 
 @dataclass(frozen=True)
@@ -40,27 +43,37 @@ class Schedule:
 
 async def run_level(llm: Client, schedule: Schedule, requests: Iterator[Request], watch: Stopwatch) -> Level:
     """The requests that are running when the schedule ends are waited for, and counted."""
-    load, ends = schedule.load, watch.began + (schedule.duration or math.inf)
-    queue = StreamQueue(
-        load.concurrency, max_pending=0, on_chunk=watch.on_chunk, on_done=watch.on_end, on_error=watch.on_end
-    )
-    async with anyio.create_task_group() as tasks:
+    queue = StreamQueue(schedule.load.concurrency, on_done=watch.on_end, on_error=watch.on_end)
+
+    def send(due: float) -> None:
+        request = next(requests)
+        watch.follow(queue.enqueue(llm.source(request.turns, **request.params)), request, due)
+
+    async with task_group() as tasks:
         tasks.start_soon(watch.watch_own_lag)
         async with queue:
-            with anyio.CancelScope() as sending:
-                for offset in schedule.offsets():
-                    # Timed by the schedule: a late client must show in the figures, not thin out the load.
-                    due = watch.began + offset if load.rate else None
-                    if due:
-                        await anyio.sleep(max(due - perf_counter(), 0))
-                    if watch.stopped:
-                        break
-                    request = next(requests)
-                    stream = await queue.submit(llm.source(request.turns, **request.params))
-                    watch.follow(stream, request, due or perf_counter())
-                    if load.concurrency and watch.sent == 1:  # so that even the shortest level has a request
-                        sending.deadline = anyio.current_time() + ends - perf_counter()
+            await (_send_at_rate if schedule.load.rate else _keep_running)(schedule, send, watch)
         if schedule.duration and watch.sent != schedule.requests and not watch.stopped:
-            await anyio.sleep(max(ends - perf_counter(), 0))  # or the rates would exceed the load
+            await anyio.sleep(max(schedule.duration - watch.elapsed, 0))  # or the rates would exceed the load
         tasks.cancel_scope.cancel()
     return watch.level(queue.statistics())
+
+
+async def _send_at_rate(schedule: Schedule, send: Callable[[float], None], watch: Stopwatch) -> None:
+    """Requests are timed from when they were due: a late client must show, and not thin out the load."""
+    for number, offset in enumerate(schedule.offsets(), 1):
+        # A busy loop turns slowly, so all that are due leave in one turn.
+        if offset > watch.elapsed or number % _MOST_IN_ONE_TURN == 0:
+            await anyio.sleep(max(offset - watch.elapsed, 0))
+        if watch.stopped:
+            return
+        send(watch.began + offset)
+
+
+async def _keep_running(schedule: Schedule, send: Callable[[float], None], watch: Stopwatch) -> None:
+    for _ in schedule.offsets():
+        while watch.running == schedule.load.concurrency:
+            await watch.one_ended.wait()
+        if watch.stopped or (watch.sent and watch.elapsed >= (schedule.duration or math.inf)):
+            return
+        send(perf_counter())

@@ -26,6 +26,8 @@ class Plan:
     search_for_share: float | None = None
     """Search, from the first load, for the highest rate at which this share of the requests is good."""
     stall_after: float = 5.0
+    batch_reads: bool = False
+    """It must agree with the client's option of that name."""
 
 
 class Session:
@@ -67,7 +69,8 @@ class Session:
         label = f"{activity} {len(self.records)}"
         arrivals = Random(f"{self.workload.seed} {label} arrivals") if self.plan.poisson else None
         requests = self.workload.requests(label, self.measurement.calibration, self._sent)
-        self.activity, self.watch = activity, Stopwatch(load, self.plan.targets, self.plan.stall_after)
+        self.activity = activity
+        self.watch = Stopwatch(load, self.plan.targets, self.plan.stall_after, batched=self.plan.batch_reads)
         level = await run_level(self.llm, Schedule(load, count, duration, arrivals), requests, self.watch)
         self._sent += level.requests
         return level, self.watch.records

@@ -13,6 +13,7 @@ from ..adapters.failures import cause_of
 from ..chunks import Chunk, Reasoning, Text, ToolCallDelta
 from ..queue import Statistics, Stream
 from ..resume.ledger import AttemptRecord
+from ..runtime.tasks import Signal
 from .figures import Level, Load, Record, Summary, Targets
 from .workload import Request
 
@@ -25,38 +26,51 @@ _LATE = 0.005
 class Stopwatch:
     """Its moments are those of `perf_counter`."""
 
-    def __init__(self, load: Load, targets: Targets, stall_after: float) -> None:
+    def __init__(self, load: Load, targets: Targets, stall_after: float, *, batched: bool = False) -> None:
         self.load = load
         self.records: list[Record] = []
         self.errors: Counter[str] = Counter()
         self.sent = 0
         self.stopped = False
+        self.one_ended = Signal()
         self.began = perf_counter()
         self._targets = targets
         self._stall_after = stall_after
+        self._batched = batched
         self._cpu_before = thread_time()
         self._to_epoch = time.time() - self.began
-        self._requests: dict[Stream, tuple[int, Request, float]] = {}
-        self._arrivals: dict[Stream, list[float]] = {}
+        self._requests: dict[Stream, tuple[int, Request, float, list[float]]] = {}
         self._gaps, self._lags = array("d"), array("d")
 
-    def follow(self, stream: Stream, request: Request, due: float) -> None:
-        self.sent += 1
-        self._requests[stream] = self.sent, request, due
-        self._arrivals[stream] = []
+    @property
+    def elapsed(self) -> float:
+        return perf_counter() - self.began
 
-    def on_chunk(self, stream: Stream, chunk: Chunk) -> None:
-        """The hot path. All else waits for the stream's end."""
-        if type(chunk) in _TOKENS:
-            self._arrivals[stream].append(perf_counter())
+    @property
+    def running(self) -> int:
+        return len(self._requests)
+
+    def follow(self, stream: Stream, request: Request, due: float) -> None:
+        arrivals: list[float] = []
+
+        def note_arrivals(stream: Stream, chunks: list[Chunk]) -> None:
+            """The hot path. All else waits for the stream's end."""
+            for chunk in chunks:
+                if type(chunk) in _TOKENS:
+                    arrivals.append(perf_counter())
+
+        stream.listeners += (note_arrivals,)
+        self.sent += 1
+        self._requests[stream] = self.sent, request, due, arrivals
 
     def on_end(self, stream: Stream) -> None:
         ended = perf_counter()
-        number, request, started = self._requests.pop(stream)
+        number, request, started, arrivals = self._requests.pop(stream)
         if self.load.concurrency and stream.timings.started is not None:
             started = ended - (anyio.current_time() - stream.timings.started)
-        arrivals, history = self._arrivals.pop(stream), stream.history
-        self._gaps.extend(map(sub, arrivals[1:], arrivals))
+        history = stream.history
+        if not self._batched:  # or they would be the gaps between our reads
+            self._gaps.extend(map(sub, arrivals[1:], arrivals))
         silence = self._longest_silence([*arrivals, ended], history)
         broken = {each.outcome for each in history if each.first_chunk} - {"done", "stopped", "total timeout"}
         last = history[-1] if history else AttemptRecord(0, 0)
@@ -87,6 +101,7 @@ class Stopwatch:
         )
         record.good = self._targets.met_by(record)
         self.records.append(record)
+        self.one_ended.notify()
         if stream.error:
             self.errors[cause_of(stream.error)] += 1
             self.stopped |= getattr(stream.error, "fatal", False)
@@ -109,7 +124,7 @@ class Stopwatch:
             self._lags.append(max(perf_counter() - due, 0))
 
     def level(self, statistics: Statistics) -> Level:
-        seconds, records = perf_counter() - self.began, self.records
+        seconds, records = self.elapsed, self.records
         busy, lags = (thread_time() - self._cpu_before) / seconds, Summary.of(self._lags)
         lag = lags.p90 if lags else 0
         done = [record for record in records if record.error is None]

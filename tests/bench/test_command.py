@@ -86,7 +86,7 @@ def test_a_refused_benchmark_leaves_no_file(simulator, capsys, tmp_path):
 
 @pytest.mark.parametrize(("cpu", "advice"), [(0.01, "the machine is busy"), (0.95, "split the load")])
 def test_a_late_client_is_told_whether_it_or_the_machine_is_busy(cpu, advice):
-    quiet = {"answered_by": {}, "retries": {}, "errors": {}, "first_error": None}
+    quiet = {"answered_by": {}, "retries": {}, "errors": {}, "first_error": None, "time_between_tokens": None}
     level = SimpleNamespace(client_is_bottleneck=True, client_cpu=cpu, client_lag=0.008, **quiet)
     assert advice in next(level_notes(level, simulated=False))
 
@@ -224,6 +224,14 @@ def test_compared_endpoints_get_the_same_requests_and_only_their_own_keys(
     assert keys[:3] == ["Bearer secret-first", "Bearer secret-other", ""] and "Bearer" not in keys[3]
     written = json.dumps(found) + err + (tmp_path / "c.svg").read_text() + (tmp_path / "r").read_text()
     assert "secret" not in written and f"#3  llamacpp:m at {other.url}" in written
+
+
+def test_batched_reads_report_no_gaps_between_tokens(simulator, capsys):
+    _, found, _ = figures(
+        capsys, simulator(tokens=5, tokens_per_second=100), "--batch-reads", "--requests", "2"
+    )
+    (level,) = found["levels"]
+    assert level["time_between_tokens"] is None and level["time_per_output_token"]["p50"] > 0
 
 
 def test_a_pool_is_one_endpoint(simulator, capsys):

@@ -70,6 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--requests", **count, help="at each level (default: 5 rounds, or 10 seconds' worth)")
     add("--duration", **seconds, help="start requests for this long at each level")
     add("--warmup", **count, help="uncounted requests before each level")
+    add("--batch-reads", action="store_true", help="drive more load, but do not time the gaps between tokens")
     add("--seed", type=int, metavar="N", help="chooses prompts, lengths and arrivals (default: a new one)")
 
     group = parser.add_argument_group(
@@ -150,6 +151,7 @@ def make_sessions(args: argparse.Namespace) -> list[Session]:
         targets=Targets(args.max_ttft, args.max_tpot, args.max_latency),
         search_for_share=(args.good_share or 0.95) if args.find_rate else None,
         stall_after=args.stall_after or Plan.stall_after,
+        batch_reads=args.batch_reads,
     )
     params = request_params(args)
     rows = list(Rows(args.input, format=args.input_format, params=params)) if args.input else []
@@ -166,9 +168,7 @@ def make_sessions(args: argparse.Namespace) -> list[Session]:
             args.output_tokens,
             args.shared_prefix or 0,
         )
-        llm = make_client(
-            own, batch_reads=False, **key
-        )  # a batched read would blur the times by up to a tick
+        llm = make_client(own, batch_reads=args.batch_reads, **key)
         addresses = ", ".join(_without_secrets(url.partition("#")[0]) for url in own.base_url)
         sessions.append(Session(llm, workload, plan, addresses or None))
     return sessions

@@ -1,7 +1,5 @@
 """Say how far a benchmark has come: on a terminal in one line that changes, and else every few seconds."""
 
-from time import perf_counter
-
 import anyio
 from rich.console import Console
 from rich.live import Live
@@ -44,5 +42,5 @@ def _state(session: Session) -> str:
     if watch is None:
         return session.activity
     failed, ended = watch.errors.total(), len(watch.records)
-    counts = f"{ended - failed:,} done, {failed:,} failed, {watch.sent - ended:,} running"
-    return f"{watch.load}: {session.activity} for {perf_counter() - watch.began:.0f} s, {counts}"
+    counts = f"{ended - failed:,} done, {failed:,} failed, {watch.running:,} running"
+    return f"{watch.load}: {session.activity} for {watch.elapsed:.0f} s, {counts}"

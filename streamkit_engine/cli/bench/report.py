@@ -90,6 +90,8 @@ def level_notes(level: Level, *, simulated: bool) -> Iterator[str]:
             cure = "run `streamkit simulate` in its own process"
         elif level.client_cpu < _MOSTLY_IDLE:
             cure = "the machine is busy with other work, so measure from a quieter one"
+        elif level.time_between_tokens:
+            cure = "add --batch-reads, or split the load between processes"
         else:
             cure = "split the load between processes"
         yield (
