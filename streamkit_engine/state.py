@@ -71,11 +71,19 @@ def _characters_in(value: Any) -> int:
     if isinstance(value, str):
         is_image = len(value) > _IMAGE_CHARACTERS and _INLINE_DATA.match(value)
         return _IMAGE_CHARACTERS if is_image else len(value)
-    if isinstance(value, msgspec.Struct):
+    if isinstance(value, dict):
+        value = value.values()
+    elif isinstance(value, msgspec.Struct):
         value = msgspec.structs.astuple(value)
-    if isinstance(value, dict | list | tuple):
-        return sum(map(_characters_in, value.values() if isinstance(value, dict) else value))
-    return 0
+    elif not isinstance(value, (list, tuple)):
+        return 0
+    characters = 0
+    for part in value:  # it runs for every request, so the usual parts cost no call
+        if type(part) is str and len(part) <= _IMAGE_CHARACTERS:
+            characters += len(part)
+        elif part is not None and (type(part) is not list or part):
+            characters += _characters_in(part)
+    return characters
 
 
 class _Deltas:
@@ -95,6 +103,11 @@ class _Deltas:
     @count.setter
     def count(self, count: int) -> None:
         self._folded = count - len(self.recent)
+
+    @property
+    def tokens(self) -> int:
+        blank = sum(1 for _ in takewhile(str.isspace, reversed(self.recent)))
+        return estimate_tokens(self.count - blank, len(self))
 
     def __len__(self) -> int:
         return self._folded_length + sum(map(len, self.recent))
@@ -318,14 +331,17 @@ class StreamState:
     @property
     def text_tokens(self) -> int:
         """An estimate of the tokens in the text, trailing whitespace aside."""
-        blank = sum(1 for _ in takewhile(str.isspace, reversed(self._text.recent)))
-        return estimate_tokens(self._text.count - blank, len(self._text))
+        return self._text.tokens
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """The same for the reasoning. What a journal gave back is measured by its length alone."""
+        return self._reasoning.tokens
 
     @property
     def generated_tokens(self) -> int:
         """The output so far: as reported or, while the provider has not said, by estimate."""
-        estimate = self.text_tokens + estimate_tokens(self._reasoning.count, len(self._reasoning))
-        return max(self.usage.output_tokens, estimate)
+        return max(self.usage.output_tokens, self._text.tokens + self._reasoning.tokens)
 
     def mark(self) -> Rewind:
         """The rewind that would bring a consumer back to this moment."""

@@ -229,7 +229,8 @@ class Client(anyio.AsyncContextManagerMixin):
             when: await probe_thinking(self._transport, endpoint, {}, finished=when == "after")
             for when in ("during", "after")
         }
-        return None if endpoint.findings.is_unreachable else [when for when, way in ways.items() if way]
+        is_unreachable = anyio.current_time() < endpoint.next_probe_at
+        return None if is_unreachable else [when for when, way in ways.items() if way]
 
 
 class _ClientSource(Resumable):

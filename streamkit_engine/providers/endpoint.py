@@ -7,15 +7,18 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
+import anyio
+
 from ..adapters import Decoder
 from ..adapters.formats.conversation import Conversation
 from ..adapters.formats.format import Body, Format
 from ..errors import ConfigError, StreamError
 from ..policies import Limits
+from ..resume.joins import JoinKind
+from ..state import StreamState
 from .address import Address, usual_url
 from .credentials import Credentials
 from .curl.transfer import Connection, Request
-from .findings import Findings
 from .preset import Preset
 from .presets import WANTS_RESPONSES, on_responses, preset_of
 from .tokens import Key, Tokens, as_tokens
@@ -56,12 +59,19 @@ class Endpoint:
             connection.avoid_proxies()
         self.needs_simulator = preset.simulated and not base_url
         self.new_decoder()  # checks the options
-        self.findings = Findings()
         self._responses: Endpoint | None = None
         self._efforts_for_responses: list[object] = []
         self.locate(base_url)
         header, key = self._find_key(headers) if api_key is None else _placed(as_tokens(api_key), preset)
         self.credentials = Credentials(self._address.base_url, headers, preset.headers, header, key)
+
+        self.prefill_kind: JoinKind | None = None
+        """What the probe of a plain prefill found; RESTART if the endpoint does not continue."""
+        self.probe_replies: dict[bytes, StreamState] = {}
+        """By the probe's body. A probe that was refused has an empty reply."""
+        self.probing = anyio.Lock()
+        self.next_probe_at = float("-inf")
+        """After one that could not reach the endpoint."""
 
     def _find_key(self, headers: Mapping[str, str]) -> tuple[str, str]:
         """The environment's key, which may be empty, and the header that it goes in."""

@@ -49,11 +49,15 @@ async def probe_prefill(transport: Transport, endpoint: Endpoint) -> JoinKind | 
     prefill = endpoint.preset.prefill or Prefill()
     add = partial(prefill.added_to, format=endpoint.format, text=_PREFIX)
     reply = await _reply_to(transport, endpoint, _PARAMS, add, prefill.version)
-    if reply is None:
-        return None
-    if reply.text.startswith(_NEXT):
+    if reply is not None:
+        endpoint.prefill_kind = _kind_shown_by(reply.text)
+    return endpoint.prefill_kind
+
+
+def _kind_shown_by(text: str) -> JoinKind:
+    if text.startswith(_NEXT):
         return JoinKind.PREFILL
-    return JoinKind.ECHO if reply.text.startswith(_PREFIX + _NEXT) else JoinKind.RESTART
+    return JoinKind.ECHO if text.startswith(_PREFIX + _NEXT) else JoinKind.RESTART
 
 
 async def probe_thinking(
@@ -104,23 +108,23 @@ async def _reply_to(
     transport: Transport, endpoint: Endpoint, params: Params, add_prefill: AddPrefill, version: str | None
 ) -> StreamState | None:
     """It is empty if the probe was refused, and None if the endpoint could not be reached."""
-    findings = endpoint.findings
+    replies = endpoint.probe_replies
     key = encode(add_prefill({**params, endpoint.format.turns_field: []}))
-    if key in findings.replies:
-        return findings.replies[key]
-    async with findings.lock:
-        if key not in findings.replies and not findings.is_unreachable:
+    if key in replies:
+        return replies[key]
+    async with endpoint.probing:
+        if key not in replies and anyio.current_time() >= endpoint.next_probe_at:
             sink = Sink("prefill-probe", StreamState(), TimeSlices())
             route = _ProbeRoute(transport, endpoint, _POLICY, Question(_TURNS, params), sink)
             route.add_prefill, route.version = add_prefill, version
             route.limits = None  # the stream that needs it has been admitted, and waits
             try:
                 await RetryLoop([route], sink).run()
-                findings.replies[key] = sink.state
+                replies[key] = sink.state
             except StreamError as error:
                 if is_refusal(error):
-                    findings.replies[key] = StreamState()
+                    replies[key] = StreamState()
                 else:
-                    findings.next_probe_at = anyio.current_time() + _AGAIN_AFTER
+                    endpoint.next_probe_at = anyio.current_time() + _AGAIN_AFTER
             log(INFO, "endpoint.probed", model=endpoint.model, answered=sink.state.done is not None)
-        return findings.replies.get(key)
+        return replies.get(key)

@@ -37,6 +37,8 @@ class JoinKind(Enum):
     """It follows the text less its trailing whitespace."""
     UNCHECKED_PREFILL = auto()
     """As `PREFILL`, but it may begin with an echo."""
+    THINKING = auto()
+    """It follows the reasoning less its trailing whitespace. No text stands but whitespace, which goes."""
     PROMPT = auto()
     """The model was told to carry on, and may repeat any tail of the text."""
     CHECKPOINT = auto()
@@ -60,7 +62,8 @@ class Join:
         self._sink = sink
         self._kind = kind
         self._begun = False
-        self._old = "" if kind is JoinKind.REPLACE else sink.state.text
+        self._old = "" if kind in (JoinKind.REPLACE, JoinKind.THINKING) else sink.state.text
+        self._blank = ""  # the end of the reasoning, which the attempt was not told and may write again
         self._whole = kind in (JoinKind.RESTART, JoinKind.REPLACE, JoinKind.ECHO, JoinKind.REPLAY)
         # The new text is swallowed while it equals the old from here on.
         self._matched = (
@@ -87,9 +90,14 @@ class Join:
                 self.characters += len(chunk.delta)
             if type(chunk) is Text:
                 self._text_length += len(chunk.delta)
+                self._blank = ""
             if type(chunk) is Rewind:
                 self._old, self._matched, self._repeats, self._logprobs = "", 0, [], []
+                self._blank = ""
                 passed.append(chunk.after(self._base))
+            elif self._blank and type(chunk) is Reasoning:
+                self._flush(passed)
+                self._swallow_blank(chunk.delta)
             elif type(chunk) is Text and (self._repeats or self._matched < len(self._old)):
                 self._flush(passed)
                 (self._hold if self._repeats else self._swallow)(chunk.delta)
@@ -137,6 +145,9 @@ class Join:
         kept = Rewind(self._old)
         if self._checkpoint:
             kept = Rewind(self._old, state.reasoning[: self._checkpoint.reasoning])
+        elif self._kind is JoinKind.THINKING:
+            kept = Rewind("", standing.reasoning)
+            self._blank = kept.reasoning[len(kept.reasoning.rstrip()) :]
         else:
             drop_checkpoint(self._sink)  # it is of a reply that this one now takes the place of
             if not self._whole:
@@ -158,14 +169,24 @@ class Join:
 
     def _swallow(self, delta: str) -> None:
         expected = self._old[self._matched : self._matched + len(delta)]
-        same = len(expected)
-        if not delta.startswith(expected):
-            same = next(at for at, character in enumerate(expected) if character != delta[at])
+        same = _shared_start(expected, delta)
         self._matched += same
         if same < len(expected):
             self._rewind_to(self._old[: self._matched])
         if same < len(delta):
             self._sink.push([Text(delta[same:])])
+
+    def _swallow_blank(self, delta: str) -> None:
+        same = _shared_start(self._blank, delta)
+        self._blank = self._blank[same:]
+        if same == len(delta):
+            return
+        if self._blank:
+            standing = self._sink.state.mark()
+            self._base = replace(self._base, reasoning=standing.reasoning.removesuffix(self._blank))
+            self._sink.push([replace(standing, reasoning=self._base.reasoning)])
+            self._blank = ""
+        self._sink.push([Reasoning(delta[same:])])
 
     def _rewind_to(self, text: str) -> None:
         self._old = text
@@ -194,3 +215,10 @@ class Join:
         if self._kind is JoinKind.PROMPT and not self._overlap and not text[:1].isspace():
             self._matched = len(self._old)  # a fresh reply has no leading space, so ours must stay
         self._swallow(text)
+
+
+def _shared_start(old: str, new: str) -> int:
+    """In how many characters the two begin alike."""
+    if new.startswith(old) or old.startswith(new):
+        return min(len(old), len(new))
+    return next(at for at, character in enumerate(old) if character != new[at])
