@@ -22,7 +22,7 @@ class ContinuingRoute(EndpointRoute):
 
     async def plan(self, attempt: Attempt) -> Plan:
         body = self._body()
-        if attempt.text_so_far and not self._refused:
+        if (attempt.text_so_far or attempt.reasoning_so_far) and not self._refused:
             rest = await continuation(self._transport, self._endpoint, body, self._sink.state)
             if rest:
                 return self._plan(*rest)

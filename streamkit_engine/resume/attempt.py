@@ -42,6 +42,7 @@ class Attempt:
     """Why the last attempt failed. None if there was none in this process."""
     delay: float = 0
     """The seconds between that failure and this attempt."""
+    reasoning_so_far: str = ""
 
 
 class LiveAttempt:

@@ -8,8 +8,9 @@ Each attempt goes through the same steps:
     run      make the request, under the time limits                  attempt.py
     settle   hand back the ticket, and write the ledger's entry       ledger.py
 
-After a failure, the route may say that only this way of asking has failed; then the next plan goes at once.
-Otherwise retrying.py decides. When it gives up, the next route is tried, or the stream fails.
+After a failure, the route may say that only this way of asking has failed; then the next plan goes at once,
+and the limits hear of no failure. Otherwise retrying.py decides. When it gives up, the next route is tried,
+or the stream fails.
 
 Invariants:
 
@@ -70,6 +71,7 @@ class RetryLoop:
         self._error: BaseException | None = None
         self._delay = 0.0
         self._stalls = 0
+        self._recovered: tuple[BaseException, ...] = ()  # of the present attempt's errors
 
     async def run(self) -> None:
         # The first route's limit is for the whole stream, and a fallback's for its own attempts.
@@ -83,7 +85,7 @@ class RetryLoop:
         finally:
             self._ledger.settle()
             # Tracebacks and callbacks lead back here; the cycles would keep the stream in memory.
-            self._error, self._rivals = None, {}
+            self._error, self._rivals, self._recovered = None, {}, ()
 
     async def _try_route(self, route: Route, deadline: float) -> bool:
         total = route.policy.timeouts.total
@@ -117,8 +119,8 @@ class RetryLoop:
             except StreamError as halt:
                 self._error = halt
                 return
-            own_text = sink.state.text if self._choice.is_author else ""
-            plan = await self._plan(route, ticket, own_text)
+            text, reasoning = (sink.state.text, sink.state.reasoning) if self._choice.is_author else ("", "")
+            plan = await self._plan(route, ticket, text, reasoning)
             error, ticket = await self._attempt(route, ticket, plan)
             if self._finished:
                 return
@@ -126,11 +128,14 @@ class RetryLoop:
                 await anyio.sleep_forever()
             assert error
             self._error = error
-            if route.at(ticket.member if ticket else 0).recovers(plan, error):
+            if error in self._recovered:
                 continue
             if isinstance(error, StreamTimeout) and error.code == "idle":
                 self._stalls += 1
-            gained = plan.join.continues and len(sink.state.text.rstrip()) > len(own_text)
+            gained = plan.join.continues and (
+                len(sink.state.text.rstrip()) > len(text)
+                or len(sink.state.reasoning.rstrip()) > len(reasoning)
+            )
             retrying = retrying or Retrying(route.policy.retry, limits, started_at, sink)
             delay = await retrying.delay(ticket, error, gained=gained)
             if delay is None:
@@ -142,8 +147,8 @@ class RetryLoop:
                 return
             await self._back_off(route, error, 0 if limits and moves_on and limits.down else delay)
 
-    async def _plan(self, route: Route, ticket: Ticket | None, text: str) -> Plan:
-        attempt = Attempt(self._sink.attempts + 1, text, self._error, self._delay)
+    async def _plan(self, route: Route, ticket: Ticket | None, text: str, reasoning: str = "") -> Plan:
+        attempt = Attempt(self._sink.attempts + 1, text, self._error, self._delay, reasoning)
         try:
             return await route.at(ticket.member if ticket else 0).plan(attempt)
         except BaseException:
@@ -157,7 +162,9 @@ class RetryLoop:
         sink.retrying(error)
         for on_retry in route.policy.on_retry:
             try:
-                called = on_retry(Attempt(sink.attempts + 1, sink.state.text, error, delay))
+                called = on_retry(
+                    Attempt(sink.attempts + 1, sink.state.text, error, delay, sink.state.reasoning)
+                )
                 if inspect.isawaitable(called):
                     await called
             except Exception as bug:
@@ -169,7 +176,7 @@ class RetryLoop:
     ) -> tuple[BaseException | None, Ticket | None]:
         """Make one request, or race two. Returns the error and the ticket of the one that counts."""
         self._prepare_join(plan.join)
-        self._rivals = {}
+        self._rivals, self._recovered = {}, ()
         if route.policy.hedge is None or plan.join.continues or not route.may_race:
             return await self._request(route, ticket, plan), ticket
         async with task_group() as race:
@@ -232,7 +239,7 @@ class RetryLoop:
             self._ledger.finish(record, winner.usage, reattached=plan.join is JoinKind.REATTACH)
             sink.finish(replace(done, model=route.model or done.model))
 
-        continued = len(sink.state.text) if plan.join.continues else 0
+        continued = len(sink.state.text) + len(sink.state.reasoning) if plan.join.continues else 0
         idle = timeouts.idle_after(self._stalls)
         attempt = LiveAttempt(sink, self._join, timeouts.first_chunk, idle, self._deadline, on_first, on_done)
         try:
@@ -245,12 +252,15 @@ class RetryLoop:
             with attempt.scope:
                 await plan.run(attempt)
             attempt.conclude()
+            if attempt.error and route.at(ticket.member if ticket else 0).recovers(plan, attempt.error):
+                self._recovered += (attempt.error,)
             return attempt.error
         finally:
             if sink.watchdog:
                 sink.watchdog.watched.discard(attempt)
             if limits and ticket:
-                failure = classify(attempt.error) if attempt.error else None
+                is_failure = attempt.error not in self._recovered
+                failure = classify(attempt.error) if attempt.error and is_failure else None
                 limits.settle(ticket, attempt.usage, failure, done=record.outcome == "done")
             if record.ended is None:
                 generated = attempt.output_tokens() if attempt.started else 0

@@ -167,8 +167,9 @@ async def test_a_server_that_always_asks_for_a_change_is_given_up():
     assert (stream.error.status, stream.attempts) == (400, 6)
 
 
-async def test_a_crowd_that_meets_a_refusal_all_gets_through(simulator):
+async def test_a_crowd_that_meets_a_refusal_casts_no_doubt_on_the_endpoint(simulator):
     with stub(as_current_openai, simulator(tokens=2)) as server:
         async with client(server, retry=ONCE) as llm, StreamQueue(20) as queue:
             streams = [queue.enqueue(llm.source(str(n), tools=TOOLS)) for n in range(40)]
-    assert {stream.status for stream in streams} == {"done"} and paths(server).count("completions") <= 21
+    assert {stream.status for stream in streams} == {"done"} and paths(server).count("completions") <= 20
+    assert not any("x-streamkit-probe" in request.headers for request in server.requests)
