@@ -199,7 +199,7 @@ async def pool_trial(serve: str, thinking_template: str | None, *, quick: bool) 
             passed &= done == rows and cut > 0 and (resume == "restart" or share < 0.05)
     table(["Cut in", "resume", "Rows done", "Rows cut", "Their tokens generated twice"], lines)
     print(
-        "That is what the servers generated for them and for probes, less their final tokens. Target: under 5%."
+        "That is all that was generated for them and for probes, less their final tokens. Target: under 5%."
     )
     return passed
 

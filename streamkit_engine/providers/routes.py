@@ -49,6 +49,8 @@ class CheckpointRoute(ContinuingRoute):
         is_unwanted = self._endpoint.resume == "restart" and not isinstance(attempt.error, Unfinished)
         if is_unwanted or stored_checkpoint(self._sink) is None:
             return await super().plan(attempt)
+        if attempt.reasoning_so_far != self._sink.state.reasoning:  # it is another route's, of the same model
+            return await super().plan(attempt)
         body, decoder = self._body(), self._new_decoder(JoinKind.CHECKPOINT)
         assert isinstance(decoder, GeminiDecoder)
         token = go_on_from_checkpoint(self._sink, self.model, attempt.text_so_far, decoder)

@@ -80,7 +80,7 @@ async def test_a_cut_at_any_token_gives_the_uncut_text_under_the_same_token_limi
         ),
         ("anthropic", {"thinking": {"type": "enabled", "budget_tokens": 1024}}, {}),
         ("llamacpp", {}, {"faults": [Fault("eof", after=2)]}),
-        ("llamacpp", {}, {"reasoning_tokens": 5}),
+        ("mistral", {}, {"reasoning_tokens": 5}),
     ],
 )
 async def test_auto_restarts_without_a_probe_where_continuing_cannot_help(simulator, preset, params, options):
