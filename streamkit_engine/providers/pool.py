@@ -112,8 +112,12 @@ class _PoolRoute(Route):
 def _prefixes(asked: Any, stream_id: str) -> Iterator[Hashable]:
     """Hashes of the request's starts, doubling in length. Last comes one that only an agent's steps share."""
     tools, system, turns = asked
-    text, length = encode([tools, system, turns]), _SHORTEST_PREFIX
+    yield from starts_of(encode([tools, system, turns]))
+    yield hash((stream_id, encode(turns[0])[:_SHORTEST_PREFIX]))
+
+
+def starts_of(text: bytes) -> Iterator[Hashable]:
+    length = _SHORTEST_PREFIX
     while length <= len(text):
         yield hash(text[:length])
         length *= 2
-    yield hash((stream_id, encode(turns[0])[:_SHORTEST_PREFIX]))

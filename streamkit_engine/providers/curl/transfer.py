@@ -41,6 +41,8 @@ class Connection:
 
     def __init__(self, *, timeout: float | None, http2: bool | None = None, batch_reads: bool = True) -> None:
         self.http2, self.batch_reads = http2, batch_reads
+        self.fresh = False
+        """Never reuse a connection: if that proves dead, libcurl sends the request again by itself."""
         ca_file, ca_folder = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
         self.options: dict[int, object] = {
             pycurl.PROTOCOLS: pycurl.PROTO_HTTP | pycurl.PROTO_HTTPS,

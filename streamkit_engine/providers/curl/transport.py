@@ -144,7 +144,7 @@ class Transport(anyio.AsyncContextManagerMixin):
         )
         handle.set(pycurl.PIPEWAIT, bool(lane))
         # Or libcurl would search every busy connection for one to reuse.
-        handle.set(pycurl.FRESH_CONNECT, not (lane or self._maybe_idle[host]))
+        handle.set(pycurl.FRESH_CONNECT, connection.fresh or not (lane or self._maybe_idle[host]))
         if not lane and self._maybe_idle[host]:
             self._maybe_idle[host] -= 1
         self._running[handle.curl] = transfer
