@@ -20,7 +20,7 @@ from ..chunks import Chunk
 from ..errors import ConfigError
 from ..providers import Client
 from ..queue import Result, open_stream
-from .loop import POLL, Loop
+from ..runtime.loop import POLL, Loop
 from .progress import Bar, choose_bar
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 import anyio
 
 from ..errors import Aborted
-from ..runtime.tasks import task_group
+from .tasks import task_group
 
 T = TypeVar("T")
 
