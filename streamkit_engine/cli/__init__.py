@@ -11,6 +11,7 @@ from ..errors import StreamkitError
 from ..runtime.collector import fewer_collections
 
 _COMMANDS = {
+    "proxy": "heal any program's streams; it changes only its base URL",
     "run": "run a file of prompts through a model; run it again to carry on",
     "status": "show a job's progress and failures",
     "chat": "talk to a model in the terminal",
