@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from .measure import in_own_process
 from .server import Server
 
 
@@ -111,6 +112,37 @@ def scale(folder: str, args: argparse.Namespace) -> None:
     )
 
 
+def parquet(folder: str, args: argparse.Namespace) -> None:
+    """pyarrow is used in other processes, since a child's peak memory starts at its parent's."""
+    sizes = (500, 5000) if args.quick else (100_000, 1_000_000)
+    with Server(tokens=5) as server:
+        for size in sizes:
+            home = Path(tempfile.mkdtemp(dir=folder))
+            source, output = home / "in.parquet", home / "out.parquet"
+            in_own_process(_write_notes, source, size)
+            model = ("--model", "vllm:any", "--base-url", server.url)
+            cost = streamkit("run", source, "-o", output, "--template", "Label {note}", *model, "--quiet")
+            last = in_own_process(_check_and_give_last, output, size)
+            assert last["text"] == server.answer(f"Label {last['note']}")
+            print(f"{size:,} Parquet rows: {cost.seconds:.0f} s, {cost.megabytes:.0f} MB")
+
+
+def _write_notes(path: Path, size: int) -> None:
+    import pyarrow
+    import pyarrow.parquet
+
+    notes = [Batch._prompt(number) for number in range(size)]
+    pyarrow.parquet.write_table(pyarrow.table({"id": range(size), "note": notes}), path)
+
+
+def _check_and_give_last(path: Path, size: int) -> dict[str, str]:
+    import pyarrow.parquet
+
+    rows = pyarrow.parquet.read_table(path, columns=["id", "note", "status", "text"])
+    assert rows["id"].to_pylist() == list(range(size)) and rows["status"].unique().to_pylist() == ["done"]
+    return dict(rows.slice(size - 1).to_pylist()[0])
+
+
 def start(folder: str, args: argparse.Namespace) -> None:
     for arguments, target in ((["--help"], " (target: under 300 ms)"), (["run", "--help"], "")):
         seconds = statistics.median(streamkit(*arguments).seconds for _ in range(3 * args.repeat))
@@ -118,7 +150,7 @@ def start(folder: str, args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"start": start, "overhead": overhead, "scale": scale}
+    parts = {"start": start, "overhead": overhead, "scale": scale, "parquet": parquet}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--only", choices=parts)

@@ -11,19 +11,18 @@ import anyio
 import anyio.to_thread
 
 from ..agents import Agent
-from ..agents.output import Output, checked_source
+from ..agents.answers import Output
 from ..chunks import NO_USAGE
 from ..errors import BudgetExceeded, ConfigError
 from ..journal import Claim, Entry, SQLiteJournal
 from ..providers import Client
 from ..queue import Budget, Stream, StreamQueue
-from ..resume.source import Sink, Source
 from ..runtime.tasks import task_group
 from ..state import Status
+from .asker import Asker
 from .cost import Pricing, Purse
 from .inputs.builder import Prompt
-from .inputs.records import BadRow
-from .items import Item, Model, Outcome, Stage, prompt_of
+from .items import Item, Outcome, Stage, prompt_of
 from .options import CONCURRENCY, Options
 from .prices import Prices
 from .runner import TAILS, Activity, Feed, OnEnd, Results, Unstored
@@ -31,30 +30,16 @@ from .runner import TAILS, Activity, Feed, OnEnd, Results, Unstored
 _COST_CHECK = 0.1  # seconds
 
 
-def _described(asked: Client | Agent) -> Model:
-    llm = asked.llm if isinstance(asked, Agent) else asked
-    if not isinstance(llm, Client):
-        raise ConfigError(f"a job needs a Client, or an Agent on one, not {type(llm).__name__}")
-    if isinstance(asked, Agent) and (marked := [name for name, t in asked.tools.items() if t.approval]):
-        raise ConfigError(
-            f"nobody can approve a call in a batch, and these need approval: {', '.join(marked)}"
-        )
-    return Model(llm.model, None if llm.simulated else llm.addresses)
-
-
 class LocalRunner:
     """The clients and agents must stay entered while it is used."""
 
     def __init__(self, asked: Sequence[Client | Agent], options: Options) -> None:
-        self.models = [_described(each) for each in asked]
+        self.output = _output_of(asked, options.output_type)
+        self._askers = [Asker(each, options.output_type, self.output) for each in asked]
+        self.models = [asker.model for asker in self._askers]
         names = [model.name for model in self.models]
         if not names or len(set(names)) < len(names):
             raise ConfigError("a job needs one or more models, each with a name of its own")
-        self._asked = [_typed(each, options.output_type) for each in asked]
-        types = [each.output_type if isinstance(each, Agent) else None for each in self._asked]
-        if any(each != types[0] for each in types):
-            raise ConfigError("the models of one job must have the same output_type")
-        self.output = None if types[0] is None else Output(types[0])
         self._options = options
         self.pricing = Pricing(Prices(options.prices, names), self.models)
         self.purse = Purse(options.max_cost, self.pricing) if options.max_cost else None
@@ -75,14 +60,11 @@ class LocalRunner:
     async def using(self, journal: SQLiteJournal | None, *, dry: bool) -> AsyncIterator[None]:
         self.results = journal or self.unstored
         concurrency, budget = self._options.concurrency or CONCURRENCY, self._options.budget
-        self._lanes = [
-            _Lane(self, asked, model.name, journal, concurrency, budget)
-            for asked, model in zip(self._asked, self.models, strict=True)
-        ]
+        self._lanes = [_Lane(self, asker, journal, concurrency, budget) for asker in self._askers]
         yield
 
     def request(self, model: int, prompt: Prompt, params: dict[str, Any]) -> Any:
-        return checked_source(self._asked[model], prompt, params).request
+        return self._askers[model].request(prompt, params)
 
     async def run(self, feed: Feed, on_end: OnEnd) -> None:
         self._on_end = on_end
@@ -148,17 +130,20 @@ class LocalRunner:
         return Activity(running=running, tokens=tokens, usage=usage, retries=retries, tails=tails)
 
 
-def _typed(asked: Client | Agent, output_type: Any) -> Client | Agent:
-    if output_type is None:
-        return asked
-    return asked._with([], output_type) if isinstance(asked, Agent) else Agent(asked, output_type=output_type)
+def _output_of(asked: Sequence[Client | Agent], output_type: Any) -> Output | None:
+    if output_type is None and asked:
+        output_type, *others = [each.output_type if isinstance(each, Agent) else None for each in asked]
+        if any(other != output_type for other in others):
+            raise ConfigError("the agents of one job must have the same output_type")
+    return None if output_type is None else Output(output_type)
 
 
 class _Claims:
     """A `Journal` that need not ask the file about the keys that the plan found to be new."""
 
     def __init__(self, journal: SQLiteJournal) -> None:
-        self.new: set[str] = set()
+        self.new: dict[str, str | None] = {}
+        """Each with its request's fingerprint, where that is at hand."""
         self._journal = journal
 
     async def claim(self, claims: Sequence[Claim]) -> Sequence[Entry | None]:
@@ -168,8 +153,7 @@ class _Claims:
         )
         for claim in claims:
             if claim.id in self.new:
-                self.new.remove(claim.id)
-                self._journal.claim_new(claim)
+                self._journal.claim_new(claim, self.new.pop(claim.id))
         return [stored.get(claim.id) for claim in claims]
 
     async def write(self, entries: Sequence[Entry]) -> Collection[str]:
@@ -182,13 +166,12 @@ class _Lane:
     def __init__(
         self,
         runner: LocalRunner,
-        asked: Client | Agent,
-        name: str | None,
+        asker: Asker,
         journal: SQLiteJournal | None,
         concurrency: int,
         budget: Budget,
     ) -> None:
-        self._runner, self._asked, self._name, self.concurrency = runner, asked, name, concurrency
+        self._runner, self._asker, self.concurrency = runner, asker, concurrency
         self._claims = _Claims(journal) if journal else None
         self.items: dict[Stream, Item] = {}
         self.tokens = 0
@@ -224,23 +207,16 @@ class _Lane:
                     return
 
     async def _submit(self, item: Item) -> None:
-        row, request = item.row, None
+        asker, row, params, request = self._asker, item.row, item.params, None
         if row.files:
             # The journal gets the files' digests, and not their content.
-            request = checked_source(self._asked, prompt_of(row, self._name), item.params).request
-            source = await self._with_files(item)
+            request = asker.request(prompt_of(row, asker.model.name), params)
+            source = await asker.source_with_files(row, params)
         else:
-            source = checked_source(self._asked, row.prompt, item.params)
+            source = asker.source(row.prompt, params)
         if self._claims and item.stage == Stage.NEW:
-            self._claims.new.add(item.key)
+            self._claims.new[item.key] = item.asked if params is row.params else None
         self.items[await self.queue.submit(source, id=item.key, request=request)] = item
-
-    async def _with_files(self, item: Item) -> Source:
-        try:
-            prompt = await anyio.to_thread.run_sync(lambda: prompt_of(item.row, self._name, loaded=True))
-        except BadRow as problem:
-            return _Unsendable(ConfigError(str(problem)))
-        return checked_source(self._asked, prompt, item.params)
 
     def _ended(self, stream: Stream) -> None:
         self.tokens += _generated(stream)
@@ -276,14 +252,6 @@ class _Lane:
             if self._runner.purse:
                 self._runner.purse.settle(item, Outcome.stored(entry))
         self.items.clear()
-
-
-class _Unsendable(Source):
-    def __init__(self, error: Exception) -> None:
-        self._error = error
-
-    async def run(self, sink: Sink) -> None:
-        raise self._error
 
 
 def _generated(stream: Stream) -> int:

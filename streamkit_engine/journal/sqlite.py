@@ -148,10 +148,13 @@ class SQLiteJournal(anyio.AsyncContextManagerMixin):
                     self._live[id] = _Live(stored)
             return answers
 
-    def claim_new(self, claim: Claim) -> None:
-        """Claim an id that the caller knows to be unused, at no cost: it is stored with its first write."""
+    def claim_new(self, claim: Claim, asked: str | None = None) -> None:
+        """Claim an id that the caller knows to be unused, without waiting: it is stored with its first write.
+
+        `asked` is the request's `fingerprint`, if the caller has it already.
+        """
         self._number += 1
-        stream = _Live(Stored(self._number, fingerprint(claim.request), Snapshot(pending(claim.id))))
+        stream = _Live(Stored(self._number, asked or fingerprint(claim.request), Snapshot(pending(claim.id))))
         stream.unstored_request = encode(claim.request)
         self._live[claim.id] = stream
 
