@@ -102,7 +102,8 @@ class Outcome(NamedTuple):
         if entry is None:
             return cls(Status.PENDING, 0, StreamState())
         state = StreamState(entry.chunks)
-        state.text_deltas = entry.text_deltas or state.text_deltas
+        if entry.text_deltas and not state.usage.output_tokens:  # it is only for estimates
+            state.text_deltas = entry.text_deltas
         return cls.of(entry.status, entry.attempts, state, entry.memo)
 
     @classmethod

@@ -8,6 +8,7 @@
 - An output file is not replaced by a poorer one that came of a stop or of a mistake.
 """
 
+import hashlib
 import os
 import tempfile
 import time
@@ -23,6 +24,7 @@ import msgspec
 
 from ..errors import ConfigError, StreamkitError
 from ..journal import SQLiteJournal
+from ..runtime.json import encode
 from ..runtime.tasks import task_group
 from ..state import Status
 from .estimate import Estimate, estimate
@@ -86,6 +88,8 @@ class Job:
         self._printer = output if isinstance(output, OutputStream) and not output.in_order else None
         """Set if rows are written as they finish, not in order at the end."""
         self._printed = bytearray()
+        self._contents = hashlib.sha256()
+        """A digest of all in the items that bears on an output file."""
         self._whole, self._reading = anyio.CancelScope(), anyio.CancelScope()
         self._started: float | None = None
         self._interrupts = self._pages = 0
@@ -197,6 +201,8 @@ class Job:
 
     async def _plan(self, items: list[Item]) -> None:
         await self._planner.plan(items)
+        if isinstance(self._output, OutputFile):
+            self._contents.update(encode([(item.key, item.row.id, item.row.extra) for item in items]))
         listed = [(item.key or {"problem": self._problem(item)}, item.row.id) for item in items]
         self._pages += 1
         await self._note({page_note(self._pages - 1): listed})
@@ -212,7 +218,7 @@ class Job:
             await self._journal.write_notes({MANIFEST_NOTE: plan, **notes})
 
     def _completion(self, output_digest: str | None) -> Any:
-        contents, prices = self._manifest.contents.hexdigest(), self._runner.pricing.prices.identity
+        contents, prices = self._contents.hexdigest(), self._runner.pricing.prices.identity
         return msgspec.json.encode(
             [contents, self._format, self._options.samples, prices, output_digest]
         ).decode()

@@ -57,8 +57,6 @@ class Manifest:
         """Of each item that is planned."""
         self.requests = hashlib.sha256()
         """A digest of what is asked."""
-        self.contents = hashlib.sha256()
-        """A digest of all in the planned items that bears on the output."""
         self.occurrences = HashTable()
         """Of each request, among the rows that have no id."""
         self._rows, self._spool, self._runner, self._samples = rows, spool, runner, samples
@@ -181,7 +179,6 @@ class Manifest:
             if keys != [item.key for item in items]:
                 self._offsets[self._planned] = self._dump(items)
             self.stages += bytes(item.stage for item in items)
-            self.contents.update(encode([(item.key, item.row.id, item.row.extra) for item in items]))
             self._planned += 1
             self._changed.notify()
 
