@@ -4,6 +4,7 @@ pip install atheris
 python fuzz/inputs.py -max_total_time=60
 """
 
+import gzip
 import sys
 import tempfile
 from pathlib import Path
@@ -16,7 +17,7 @@ with atheris.instrument_imports(include=["streamkit_engine.batch.inputs"]):
     from streamkit_engine.errors import ConfigError
 
 NAMES = ["in.jsonl", "in.json", "in.csv", "in.txt"]
-TEMPLATES = [None, None, "{prompt}!", "{a b} {{{c}}}"]
+TEMPLATES = [None, "{c.d[0]}", "{prompt}!", "{a b} {{{c}}}"]
 SEEDS = [
     b'\0{"id": 2, "prompt": "a", "seed": 1, "text": {"format": 1}}\n{"messages": [{"role": "user", "c": 1}]}',
     b'\0{"custom_id": "a", "url": "/v1/responses", "body": {"model": "m", "input": "\\ud83d\\ude00"}}',
@@ -24,6 +25,10 @@ SEEDS = [
     b'\1["a", {"prompt": "b", "system": "c", "top_p": 1e9, "params": {"stream": true}}]',
     b'\2title\nID;Prompt;max_tokens;top_p;stop;tools;logprobs;tool_choice\n1;"a\n""b";5;0,5;x;[];no;{}',
     b"\16a b,c,params\n1,2,{}",
+    b'\0{"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}',
+    b'\4{"c": {"d": ["e"]}}',
+    b'\100{"prompt": "a", "file": ["https://a/b.pdf", {"bytes": null, "path": "in.jsonl"}]}',
+    b"\2" + gzip.compress(b"prompt\na"),
     b"\3one\n\ntwo",
 ]
 
@@ -37,13 +42,17 @@ def read(data: bytes, folder: Path) -> None:
         if choice == 255:
             parse_params([text])
         template = text if choice == 254 else TEMPLATES[choice // 4 % 4]
-        rows = Rows(path, template=template, system="s" if choice & 16 else None)
+        options = {"system": "s" if choice & 16 else None, "keep_going": bool(choice & 32)}
+        options["attach"] = ["file"] if choice & 64 else []
+        rows = Rows(path, template=template, **options)
         summary = rows.check()
     except ConfigError:
         return
     found = list(rows)
-    assert len({str(row.id) for row in found}) == len(found) == summary.count
-    assert all(row.prompt and row.extra.keys() <= set(summary.columns) for row in found)
+    usable = [row for row in found if not row.problem]
+    assert len(found) == summary.count and len({str(row.id) for row in usable}) == len(usable) > 0
+    assert all(row.prompt or row.files for row in usable)
+    assert all(row.extra.keys() <= set(summary.columns) for row in found)
     msgspec.json.encode(found)
 
 

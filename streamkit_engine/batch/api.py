@@ -1,5 +1,6 @@
 """`run_batch`: a job from Python. `SyncClient.map` is the same, with a view of its progress."""
 
+import difflib
 import os
 import re
 import warnings
@@ -19,6 +20,7 @@ from ..runtime.tasks import task_group
 from .estimate import Estimate
 from .inputs import Rows
 from .inputs.datasets import as_dataset
+from .inputs.params import CONVERTERS
 from .inputs.template import read_template
 from .job import Job, Watcher
 from .local import LocalRunner
@@ -35,7 +37,7 @@ Price = Sequence[float]
 
 _PROGRESS_EVERY = 0.2  # seconds
 _SWITCHES = {"--keep-going": "keep_going=True", "--overwrite": "overwrite=True", "--template-file": "a Path"}
-_OPTION = re.compile(r"(?<![\w'\"-])--[a-z-]+")
+_OPTION = re.compile(r"(?<![\w'\"-])(?<!= or )--[a-z-]+")
 _ADVICE = re.compile(r"(?<=[Pp]ass )--(send|carry|other-answers) (\w+)|(?<=or )--(carry) (\w+)")
 
 
@@ -146,6 +148,15 @@ def _respelt(message: str) -> str:
     return _OPTION.sub(alone, _ADVICE.sub(with_value, message))
 
 
+def _refuse_near_misses(params: Iterable[str]) -> None:
+    """An unknown keyword goes to the provider, and some providers ignore what they do not know."""
+    for name in params:
+        options = [*BatchOptions.__annotations__, "dry_run"]
+        meant = ["output_type"] if name == "schema" else difflib.get_close_matches(name, options, 1, 0.85)
+        if meant and name not in CONVERTERS:
+            raise ConfigError(f"there is no option {name}; did you mean {meant[0]}? To send it, use params=")
+
+
 def _several(given: Any) -> list[str]:
     return (
         [str(each) for each in given]
@@ -162,6 +173,7 @@ class Call(Watcher):
         given: Any = {
             name: value for name, value in keywords.items() if name not in params and value is not None
         }
+        _refuse_near_misses(params)
         self._given: BatchOptions = given
         self._path = os.fspath(rows) if isinstance(rows, str | os.PathLike) else None
         self._warnings: list[str] = []
@@ -177,7 +189,10 @@ class Call(Watcher):
         given = self._given
         if self._path == "-" or "://" in str(given.get("store")):
             raise ConfigError("standard input and Redis are for `streamkit run`; here, name a file")
-        if (limit := given.get("limit")) is not None and limit < 1:
+        if isinstance(given.get("store"), bool):
+            raise ConfigError("store is a journal's path; the provider's own goes in params={'store': ...}")
+        limit = given.get("limit")
+        if limit is not None and limit < 1:
             raise ConfigError(f"limit must be at least 1; got {limit}")
         tools = list(given.get("tools", ()))
         self._tools = [each for each in tools if not isinstance(each, dict)]

@@ -18,6 +18,7 @@ from .inputs.attachments import attached
 from .inputs.builder import Prompt
 from .result_row import calls_to_run
 
+_MESSAGE_TOKENS = 4
 _FILE_TOKENS = 1000  # a guess: it goes by an image's area, or a document's pages
 
 
@@ -67,7 +68,9 @@ class Item(msgspec.Struct, array_like=True):
     @property
     def input_tokens(self) -> int:
         """By estimate."""
-        return prompt_tokens([self.row.prompt, self.row.params]) + _FILE_TOKENS * len(self.row.files or ())
+        row = self.row
+        framing = _MESSAGE_TOKENS * (1 if isinstance(row.prompt, str) else len(row.prompt))
+        return prompt_tokens([row.prompt, row.params]) + framing + _FILE_TOKENS * len(row.files or ())
 
 
 def prompt_of(row: Row, model: str | None, *, loaded: bool = False) -> Prompt:
@@ -102,8 +105,7 @@ class Outcome(NamedTuple):
         if entry is None:
             return cls(Status.PENDING, 0, StreamState())
         state = StreamState(entry.chunks)
-        if entry.text_deltas and not state.usage.output_tokens:  # it is only for estimates
-            state.text_deltas = entry.text_deltas
+        state.text_deltas = entry.text_deltas or state.text_deltas
         return cls.of(entry.status, entry.attempts, state, entry.memo)
 
     @classmethod

@@ -94,10 +94,20 @@ class Batch(Sequence[dict[str, Any]]):
         ours = [name for name in shape.ours[1:] if name in used or name not in _ONLY_IF_SET]
         if isinstance(source, Frame) and library in (None, str(source.frame.implementation)):
             frame = self._beside_input(source, ours, narwhals)
-            return source.hugging_face(frame) if source.hugging_face and library is None else frame
+            return (
+                frame
+                if library or source.hugging_face is None
+                else self._as_data_set(frame, source.hugging_face)
+            )
         known = source.arrow_types() if source else {}
         table = Tables(self._spool, shape, ["id", *shape.carried, *ours], known).whole()
         return _converted(table, library or next(filter(find_spec, _LIBRARIES)))
+
+    def _as_data_set(self, table: Any, original: Any) -> Any:
+        """With the input's features, such as the names of its classes, which Arrow's types do not hold."""
+        features = type(original.features).from_arrow_schema(table.schema.remove_metadata())
+        features.update({self._shape.names.get(name, name): each for name, each in original.features.items()})
+        return type(original)(table, info=type(original.info)(features=features))
 
     def _beside_input(self, source: Frame, ours: list[str], narwhals: Any) -> Any:
         """The input's own columns are used, since no trip through Python values keeps every type."""

@@ -35,6 +35,7 @@ class GrowingText(ABC):
 
     @property
     def text(self) -> str:
+        """All the text so far."""
         with self._lock:
             self._catch_up()
             self._seen = ["".join(self._seen)]
@@ -42,6 +43,7 @@ class GrowingText(ABC):
 
     @property
     def is_streaming(self) -> bool:
+        """More text may come, so a cursor is shown."""
         return self._is_streaming
 
     def append(self, delta: str) -> None:

@@ -37,6 +37,7 @@ class StreamStatus:
         self.update(status, error)
 
     def update(self, status: Status | str, error: BaseException | str | None = None) -> None:
+        """Show another status, and its error if it has one."""
         self._status = Status(status)
         self._error = "" if error in (None, "") else one_line(str(error) or type(error).__name__)
 

@@ -99,6 +99,8 @@ def test_a_frame_keeps_its_order_columns_and_types(here, library):
         batch = llm.map(frame, template="{text}", output_type=Label, samples=2)
     assert batch.outputs[::2] == [Label("one", 3), None, Label("three", 5)]
     assert [(row["size"], row["when"], row["weight"]) for row in batch.failures] == [(None, None, None)] * 2
+    if library == "pandas":
+        frame.iloc[0, 0] = "changed since"
     result = batch.to_frame()
     assert type(result) is type(frame)
     given, got = narwhals.from_native(frame), narwhals.from_native(result)
@@ -110,6 +112,17 @@ def test_a_frame_keeps_its_order_columns_and_types(here, library):
         [3, 3, 0, 0, 5, 5],
     )
     assert library != "pandas" or list(result.index) == [9, 9, 9, 9, 2, 2]
+
+
+def test_a_hugging_face_data_set_keeps_its_features(here):
+    datasets = pytest.importorskip("datasets")
+    given = datasets.Dataset.from_dict({"text": ["a", "b", "c"], "label": [0, 1, 1]})
+    given = given.cast_column("label", datasets.ClassLabel(names=["no", "yes"])).select([2, 0])
+    sim = here.serve()
+    with connect(here) as llm:
+        result = llm.map(given, template="{text}").to_frame()
+    assert (list(result["text"]), list(result["label"])) == ([sim.answer("c"), sim.answer("a")], [1, 0])
+    assert result.features["label"] == given.features["label"]
 
 
 def test_any_rows_become_any_frame(here):
@@ -141,6 +154,8 @@ def test_any_rows_become_any_frame(here):
             "Pass send='seed' to send it as a parameter, or carry='seed'",
         ),
         (["one"], {"samples": 0}, "`samples` must be"),
+        (["one"], {"temlpate": "x"}, "did you mean template?"),
+        (["one"], {"store": False}, "a journal's path"),
         (["one"], {"price": 3}, "`price` takes"),
         ([{"prompt": "p", "lock": threading.Lock()}], {}, "cannot be copied"),
     ],

@@ -42,6 +42,18 @@ def test_adding_samples_or_models_asks_only_for_the_new_ones(here):
     assert (len(sim.requests), here.status()["total"]) == (8, 8)
 
 
+def test_a_model_can_have_an_address_of_its_own_and_gets_no_others_key(here):
+    first, second = here.serve(), here.serve(elsewhere=True)
+    here.write(["one"])
+    assert here.run("--model", f"openai:a@{first.url}", "--model", "openai:b").code == 0
+    [own], [usual] = first.requests, second.requests
+    assert (own.body["model"], "authorization" in own.headers, "authorization" in usual.headers) == (
+        "a",
+        False,
+        True,
+    )
+
+
 def test_a_model_that_is_refused_stops_no_other(here):
     here.serve(models=["any"])
     here.write(PROMPTS)

@@ -34,7 +34,7 @@ def as_dataset(rows: Any, limit: int | None) -> Dataset:
         keys = ", ".join(map(repr, list(rows)[:5]))
         raise ConfigError(f"the rows must be a list or a frame, not a mapping; pick one of its keys ({keys})")
     if "datasets" in libraries and hasattr(rows, "__len__") and hasattr(rows, "features"):
-        return Frame(rows.with_format("arrow")[:], hugging_face=type(rows))
+        return Frame(rows.with_format("arrow")[:], hugging_face=rows)
     if libraries & _FRAME_LIBRARIES and (
         hasattr(rows, "collect_schema") or len(getattr(rows, "shape", ())) == 2
     ):
@@ -81,10 +81,10 @@ class Frame(Dataset):
             frame = narwhals.from_native(native)
         except (TypeError, ValueError) as error:
             raise ConfigError(f"the frame cannot be read: {error}") from None
-        self.frame = frame.collect() if hasattr(frame, "collect") else frame
-        """As narwhals wraps it."""
+        self.frame = frame.collect() if hasattr(frame, "collect") else frame.clone()
+        """As narwhals wraps it. A copy, or sorting the user's in place would pair rows with wrong answers."""
         self.hugging_face = hugging_face
-        """The class of the data set that it came from."""
+        """The data set that it came from."""
 
     def records(self) -> Records:
         names = [str(name) for name in self.frame.columns]

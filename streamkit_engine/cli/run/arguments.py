@@ -2,20 +2,33 @@
 
 import argparse
 import os
+import re
 from typing import Any
 
 from ...batch.inputs import Rows
 from ...batch.inputs.template import read_template
 from ...batch.options import Options
 from ...errors import ConfigError
+from ...providers import Client
 from ...queue import Budget
 from ...runtime.json import loads
-from ..options import request_params
+from ..options import key_in, make_client, request_params
 from ..tools import load_named
+
+_WITH_ADDRESS = re.compile(r"(?P<model>.+?)@(?P<url>https?://[^#]+)(#(?P<variable>.+))?")
 
 
 def is_url(store: str | None) -> bool:
     return "://" in (store or "")
+
+
+def client_for(args: argparse.Namespace, model: str) -> Client:
+    """As with `--fallback`, a model with an address of its own gets only the key that is named with it."""
+    own = _WITH_ADDRESS.fullmatch(model)
+    if not own:
+        return make_client(args, model)
+    key = key_in(own["variable"], own["model"]) if own["variable"] else ""
+    return make_client(args, own["model"], base_url=own["url"], api_key=key)
 
 
 def make_rows(args: argparse.Namespace) -> Rows:

@@ -22,9 +22,9 @@ from ...batch.runner import Runner
 from ...errors import ConfigError
 from ...providers import Client
 from .. import BAD_USAGE, INTERRUPTED, PIPE_CLOSED
-from ..options import FOR_WORKERS, log_if_verbose, make_client, refuse_client_options
+from ..options import FOR_WORKERS, log_if_verbose, refuse_client_options
 from ..tools import with_tools
-from .arguments import is_url, make_options, make_rows
+from .arguments import client_for, is_url, make_options, make_rows
 from .view import View, say, show_estimate
 
 _FAILED = 1
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("--model is needed, such as openai:gpt-6.1-sol, or sim:flaky to try it")
     rows, options = make_rows(args), make_options(args)
     format = Format.of(args.output, args.output_format)
-    clients = [] if is_url(args.store) else [make_client(args, model) for model in args.model]
+    clients = [] if is_url(args.store) else [client_for(args, model) for model in args.model]
     models = [(llm, with_tools(llm, args, can_approve=False)) for llm in clients]
     view = View(quiet=args.quiet, plain=args.verbose)
 
