@@ -201,7 +201,12 @@ class _Lane:
                 if purse and not await purse.admit(item):
                     self._runner.out_of_money = True
                     return
-                await self._submit(item)
+                try:
+                    await self._submit(item)
+                except anyio.get_cancelled_exc_class():
+                    if purse:  # or another model's rows would wait for ever for what was set aside
+                        purse.settle(item, Outcome.stored(None))
+                    raise
                 if self._feeding.cancel_called:  # just as there was room for it
                     self._leave([stream for stream in self.items if stream.status is Status.PENDING])
                     return

@@ -152,6 +152,14 @@ def test_a_cost_limit_is_kept_and_the_next_run_carries_on(here):
     assert (here.run(*PER_TOKEN, "--max-cost", "10").code, len(here.asked())) == (0, 100)
 
 
+def test_a_refused_model_leaves_the_whole_sum_to_the_others(here):
+    here.serve(tokens=20, models=["any"])
+    here.write([f"prompt {number}" for number in range(100)])
+    models = ["--model", "openai:typo", "--model", "openai:any", "--concurrency", "1", "--max-tokens", "20"]
+    assert here.run(*models, *PER_TOKEN, "--max-cost", "0.5").code == 1
+    assert 0.45 < sum(row["cost"] for row in here.read()) <= 0.5
+
+
 def test_a_cost_limit_stops_an_answer_that_runs_on(here):
     sim = here.serve(tokens=100_000, tokens_per_second=1000)
     here.write(["one"])
