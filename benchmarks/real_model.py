@@ -115,6 +115,8 @@ async def compare(url: str, prompts: list[str], params: dict[str, object], probe
                     proxy.cut_after = whole.usage.output_tokens * (3 + number % 6) // 10
                     again = await ask(llm, prompt, params)
                     expected, found = whole.reasoning + whole.text, again.reasoning + again.text
+                    if whole.reasoning:  # its deltas are not one a token, so the limit falls later
+                        found = found[: len(expected)]
                     same += found == expected
                     if found != expected:
                         mismatches.append(f"{preset}, {prompt!r}: {_difference(expected, found)}")
