@@ -36,10 +36,6 @@ _MAY_COUNT_CHOICES = frozenset(place.partition(".")[0] for place in _CHOICE_COUN
 _encode = msgspec.json.Encoder().encode
 
 
-class NoCounterpart(ConfigError):
-    """The vendor has nothing like one of the parameters."""
-
-
 class Settings(NamedTuple):
     fields: Body
     token_limit: int | None
@@ -62,7 +58,7 @@ class Writer:
         self._never_strict: set[int] = set()
 
     def settings(self, params: Params) -> Settings:
-        """Raises `NoCounterpart`, or another `ConfigError`, for parameters that cannot be sent."""
+        """Raises a `ConfigError` for parameters that cannot be sent."""
         if isinstance(params.get("system"), str):
             params = {**params, "system": None}  # it is a turn
         key = encode(params) if params else b""
@@ -85,7 +81,7 @@ class Writer:
         given.pop("n", None)  # it can only be 1, and not every format has it
         for name in self._lacks:
             if name in given and given.pop(name) != _ASKS_NOTHING.get(name):
-                raise NoCounterpart(f"{self._whose} has no `{name}` parameter, nor one like it; leave it out")
+                raise ConfigError(f"{self._whose} has no `{name}` parameter, nor one like it; leave it out")
         given = {self._names.get(name, name): value for name, value in given.items()}
         if not (self._never_strict and _schemas_in(params) in self._never_strict):
             given = with_strict(given, self._preset.strict)
