@@ -91,6 +91,7 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
         self._on_end = {Status.DONE: on_done, Status.ERROR: on_error}
         self._journal, self._budget, self._telemetry = journal, budget, telemetry
         self._patient = patient
+        self._draining = False
         self._tally = Tally()
         self._ticks: list[Tick[Any]] = []
         self._numbers = itertools.count(1)
@@ -210,6 +211,8 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
             id = None if id in scheduler.unfinished else id
         stream = QueuedStream(scheduler, id, source, priority, request, copy_context())
         stream.line_up()
+        if self._draining:
+            stream.hand_over()
         return stream
 
     async def submit(
@@ -257,9 +260,10 @@ class StreamQueue(anyio.AsyncContextManagerMixin):
     async def drain(self, grace: float = 25) -> None:
         """Stop gracefully: start nothing more, and hand every stream over.
 
-        One that is running tools has up to `grace` seconds to store their results first.
+        One that is running tools has up to `grace` seconds to store their results first. A stream that is
+        added later is handed over at once.
         """
-        self.concurrency = 0
+        self.concurrency, self._draining = 0, True
         streams = list(self._scheduler.unfinished.values())
         try:
             for stream in streams:

@@ -365,3 +365,10 @@ async def test_a_job_budget_leaves_the_rest_untried():
     assert called == [0, 1, 2]
     assert [stream.status for stream in streams] == ["done"] * 3 + ["error"] * 2
     assert streams[-1].error.fatal
+
+
+async def test_a_stream_that_comes_after_a_drain_is_handed_over_unsent():
+    async with StreamQueue() as queue:
+        await queue.drain()
+        stream = queue.enqueue(answer("a"))
+    assert (stream.status, stream.attempts) == ("aborted", 0)

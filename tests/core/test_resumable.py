@@ -253,3 +253,17 @@ async def test_text_that_follows_a_finish_reason_gets_the_idle_limit_again(first
         yield b"data: [DONE]\n\n"
 
     assert (await finished(resumable(lambda: from_openai(body())))).result().text == "abc"
+
+
+@pytest.mark.parametrize(("blanks", "finishes"), [(5, True), (10**6, False)])
+async def test_a_reply_that_drips_blank_text_is_given_up(blanks, finishes):
+    async def body():
+        yield sse(chat(content="a"))
+        for _ in range(blanks):
+            await anyio.sleep(1)
+            yield sse(chat(content=" "))
+        yield sse(chat("stop"))
+
+    began = anyio.current_time()
+    stream = await finished(resumable(lambda: from_openai(body())))
+    assert ((stream.status == "done"), anyio.current_time() - began < 120) == (finishes, True)
