@@ -14,7 +14,7 @@ import msgspec
 Texts = list[str]
 
 
-def _messages(prompt: str) -> Any:
+def messages(prompt: str) -> Any:
     return [{"role": "user", "content": prompt}]
 
 
@@ -69,7 +69,7 @@ def aiohttp_session() -> Any:
 
 
 async def aiohttp_read(session: Any, url: str, prompt: str, on_text: Callable[[str], object]) -> None:
-    body = {"model": "m", "messages": _messages(prompt), "stream": True}
+    body = {"model": "m", "messages": messages(prompt), "stream": True}
     rest = b""
     async with session.post(f"{url}/v1/chat/completions", json=body) as response:
         async for data in response.content.iter_any():
@@ -81,16 +81,16 @@ async def aiohttp_read(session: Any, url: str, prompt: str, on_text: Callable[[s
                             on_text(choice.delta.content)
 
 
+async def aiohttp_text(session: Any, url: str, prompt: str) -> str:
+    parts: list[str] = []
+    await aiohttp_read(session, url, prompt, parts.append)
+    return "".join(parts)
+
+
 async def aiohttp(url: str, prompts: list[str]) -> Texts:
     """The tightest loop that we know of: no retries, no timeouts, and no check that a reply is whole."""
     async with aiohttp_session() as session:
-
-        async def one(prompt: str) -> str:
-            parts: list[str] = []
-            await aiohttp_read(session, url, prompt, parts.append)
-            return "".join(parts)
-
-        return await _gather(one, prompts)
+        return await _gather(lambda prompt: aiohttp_text(session, url, prompt), prompts)
 
 
 async def chat_text(reply: Any) -> str:
@@ -104,7 +104,7 @@ async def openai(url: str, prompts: list[str]) -> Texts:
     async with AsyncOpenAI(base_url=f"{url}/v1", api_key="k", timeout=600) as sdk:
         create = sdk.chat.completions.create
         return await _gather(
-            lambda p: chat_text(create(model="m", messages=_messages(p), stream=True)), prompts
+            lambda p: chat_text(create(model="m", messages=messages(p), stream=True)), prompts
         )
 
 
@@ -113,7 +113,7 @@ async def litellm(url: str, prompts: list[str]) -> Texts:
     from litellm import acompletion
 
     settings = {"model": "openai/m", "api_base": f"{url}/v1", "api_key": "k", "stream": True}
-    return await _gather(lambda p: chat_text(acompletion(messages=_messages(p), **settings)), prompts)
+    return await _gather(lambda p: chat_text(acompletion(messages=messages(p), **settings)), prompts)
 
 
 def pydantic_agent(url: str) -> Any:

@@ -1,4 +1,4 @@
-"""Client CPU per token, side by side, over TLS."""
+"""Client CPU per token and per request, side by side, over TLS."""
 
 import argparse
 import asyncio
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from streamkit_engine import Client, open_stream
 
-from . import clients
+from . import clients, short
 from .measure import Timing, short_warm_up, table, time_client, trust
 from .server import Server
 
@@ -82,7 +82,7 @@ async def first_token(url: str, repeats: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("loads", nargs="*", default=[*LOADS, "first-token"])
+    parser.add_argument("loads", nargs="*", default=[*LOADS, *short.LOADS, "first-token"])
     parser.add_argument("--clients", nargs="+", default=CLIENTS)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--quick", action="store_true")
@@ -94,6 +94,9 @@ def main() -> None:
             with Server(tls=True, tokens=3, tokens_per_second=50, first_token_delay=0.1) as server:
                 trust(server)
                 asyncio.run(first_token(server.url, 3 if args.quick else 30))
+            continue
+        if load in short.LOADS:
+            short.compare(load, 1 if args.quick else args.repeats, 0.1 if args.quick else 1)
             continue
         names = list(args.clients)
         if load == "200" and args.clients is CLIENTS and not args.quick:

@@ -112,6 +112,9 @@ class _Deltas:
     def __len__(self) -> int:
         return self._folded_length + sum(map(len, self.recent))
 
+    def __bool__(self) -> bool:
+        return self._folded_length > 0 or any(self.recent)
+
     def __str__(self) -> str:
         if len(self._blocks) > 1:
             self._blocks = ["".join(self._blocks)]
@@ -207,7 +210,8 @@ class StreamState:
         self.usage = NO_USAGE
         self.done: Done | None = None
         self.error: Error | None = None
-        self.apply(chunks)
+        if chunks:
+            self.apply(chunks)
 
     def apply(self, chunks: Iterable[Chunk]) -> None:
         """Take the stream's next chunks."""
@@ -231,7 +235,7 @@ class StreamState:
             if chunk.id in self._arguments:
                 self._arguments[chunk.id].append(chunk.delta)
         elif type(chunk) is Usage:
-            self.usage += chunk
+            self.usage = chunk if self.usage is NO_USAGE else self.usage + chunk
         elif type(chunk) is Done:
             self.done, self.error = chunk, None
         elif type(chunk) is Error:
@@ -278,7 +282,7 @@ class StreamState:
     @property
     def empty(self) -> bool:
         """There is nothing that a rewind could take back."""
-        return not (self._calls or self.attachments or len(self._text) or len(self._reasoning))
+        return not (self._calls or self.attachments or self._text or self._reasoning)
 
     @property
     def text(self) -> str:

@@ -51,6 +51,7 @@ _SAYS_SPENT = re.compile(
 )
 _SAYS_BAD_KEY = "Incorrect API key provided"  # xAI, with a 400
 _SAYS_TOO_DEAR = re.compile(r"or fewer max_tokens|^Prompt tokens limit exceeded")  # OpenRouter, with a 402
+_SAYS_UNSUPPORTED = "input is not supported"  # llama.cpp, of images and audio, with a 500
 _SAYS_TOO_LARGE = "Request too large"  # Groq with 413, and OpenAI with 429, under a rate limit's code
 
 
@@ -116,6 +117,8 @@ def _owner(report: _Report) -> tuple[type[ProviderError], bool]:
     overloaded = status == 503 and "overloaded" in report.message.lower()
     if status in (429, 498, 529) or overloaded or (_BUSY.search(codes) and status != 413):
         return RateLimited, True
+    if _SAYS_UNSUPPORTED in report.message:
+        return ProviderError, False
     if status is None:
         return ProviderError, not _PERMANENT.search(codes)
     return ProviderError, status in (408, 409) or status >= 500 or bool(_PASSING.search(codes))

@@ -24,7 +24,7 @@ _FALLBACK = re.compile(r"(?P<model>.+?)(@(?P<url>https?://[^#]+))?(#(?P<variable
 # None of these has a default in the parser, so one that has a value was given.
 _CLIENT_OPTIONS = (
     *("base_url", "key_variable", "http2", "max_attempts", "idle_timeout", "first_chunk_timeout", "resume"),
-    *("rpm", "tpm", "hedge", "fallback", "finish_reason", "tools", "max_steps"),
+    *("rpm", "tpm", "hedge", "fallback", "finish_reason", "tools", "mcp", "max_steps"),
 )
 FOR_WORKERS = "with Redis the workers call the model, so such options go to `streamkit worker`"
 

@@ -183,7 +183,9 @@ class Health:
             self._refusal = None
 
     def _keep_failing(self, ticket: Ticket, error: StreamError, now: float) -> None:
-        if self._failing_since is None or ticket.sent_at > self._failed_at + self._max_wait:
+        if self._failing_since is None or ticket.sent_at > self._failed_at + max(
+            self._max_wait, 2 * _LAST_GAP
+        ):
             self._failing_since = ticket.sent_at
         elif not self._has_answered and (self.down or isinstance(error, ConnectFailed)):
             if now > self._failing_since + _FIRST_CONTACT:

@@ -16,6 +16,9 @@ from .curl.transport import Transport
 _REDIRECTS = 5
 _ERROR_BYTES = 2**16
 
+_OnBody = Callable[[bytes], None]
+_Head = dict[str, str]
+
 
 def check_url(url: str, name: str) -> None:
     try:
@@ -42,7 +45,7 @@ async def stream(
     `on_batch` is called after each read's chunks have been pushed.
     """
 
-    def receiver(transfer: Transfer) -> Callable[[bytes], None]:
+    def receiver(transfer: Transfer) -> _OnBody:
         def steadily(data: bytes) -> None:
             attempt.push_decoded(decoder, decoder.feed(data))
             if on_batch:
@@ -66,7 +69,7 @@ async def stream(
             attempt.salvage(decoder)
         attempt.fail(error)
     finally:
-        if decoder.complete or not resumes():
+        if not attempt.ended and (decoder.complete or not resumes()):
             attempt.salvage(decoder)
         if isinstance(attempt.error, StreamError):
             credentials.redact(attempt.error)
@@ -93,10 +96,10 @@ async def _send(
     transport: Transport,
     request: Request,
     credentials: Credentials,
-    receiver: Callable[[Transfer], Callable[[bytes], None]],
+    receiver: Callable[[Transfer], _OnBody],
     on_headers: Callable[[Mapping[str, str]], None] | None,
 ) -> None:
-    refusal: tuple[int, dict[str, str]] | None = None
+    refusal: tuple[int, _Head] | None = None
     body = bytearray()
 
     def collect(data: bytes) -> None:
@@ -104,7 +107,7 @@ async def _send(
         if len(body) > _ERROR_BYTES:
             raise ConnectionLost("enough of the error has been read")
 
-    def on_head(transfer: Transfer, status: int, headers: dict[str, str]) -> None:
+    def on_head(transfer: Transfer, status: int, headers: _Head) -> None:
         nonlocal refusal
         if on_headers:
             on_headers(headers)
@@ -136,7 +139,7 @@ async def _send(
         body.clear()
 
 
-def _redirected(request: Request, status: int, headers: dict[str, str], body: bytes) -> Request:
+def _redirected(request: Request, status: int, headers: _Head, body: bytes) -> Request:
     """Only within one origin: libcurl would carry a key in `x-api-key`, and the prompt, anywhere."""
     if not (300 <= status < 400 and "location" in headers):
         raise provider_error(body, status, headers)

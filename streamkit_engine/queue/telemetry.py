@@ -25,6 +25,8 @@ _METRICS = {
 _PROVIDERS = {
     "openai-responses": "openai",
     "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "vertex": "gcp.vertex_ai",
     "gemini": "gcp.gemini",
     "mistral": "mistral_ai",
     "xai": "x_ai",

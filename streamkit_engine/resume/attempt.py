@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import anyio
 
 from ..adapters import Decoder
-from ..chunks import Chunk, Done, Error, Text, Usage
+from ..chunks import Chunk, Done, Error, Logprobs, Text, Usage
 from ..errors import ProtocolError, StreamTimeout, Truncated
 from ..runtime.tasks import loop_clock
 from ..state import estimate_tokens
@@ -121,10 +121,13 @@ class LiveAttempt:
             self._renew(now, chunks)
         if not chunks:
             return
-        last = chunks[-1]
-        if type(last) is Done or type(last) is Error or type(last) is Usage:
-            self._take_ending(chunks)
-            return
+        last = type(chunks[-1])
+        if last is not Text:
+            if last in _ENDINGS:
+                self._take_ending(chunks)
+                return
+            if last is Logprobs:  # they are no tokens of their own
+                self._deltas -= sum(type(chunk) is Logprobs for chunk in chunks)
         self._deltas += len(chunks)
         if self._join is None:
             self.sink.push(chunks)

@@ -45,9 +45,6 @@ from .retrying import Retrying
 from .route import Plan, Route
 from .source import Sink
 
-_AFTER_ACCEPTING = (StreamTimeout, Truncated)
-_FREE = (JoinKind.REATTACH, JoinKind.REPLAY)  # no new prompt is sent
-
 
 class CallbackFailed(Exception):
     """Carries a callback's exception past the stream, to leave the queue's block as itself."""
@@ -119,7 +116,8 @@ class RetryLoop:
             except StreamError as halt:
                 self._error = halt
                 return
-            text, reasoning = (sink.state.text, sink.state.reasoning) if self._choice.is_author else ("", "")
+            stands = not sink.state.empty and self._choice.is_author
+            text, reasoning = (sink.state.text, sink.state.reasoning) if stands else ("", "")
             plan = await self._plan(route, ticket, text, reasoning)
             error, ticket = await self._attempt(route, ticket, plan)
             if self._finished:
@@ -212,9 +210,8 @@ class RetryLoop:
 
     async def _request(self, route: Route, ticket: Ticket | None, plan: Plan) -> BaseException | None:
         sink, limits, timeouts = self._sink, route.limits, route.policy.timeouts
-        if self._rivals and any(
-            rival.started for rival in self._rivals
-        ):  # the race was won while this hedge waited
+        # A hedge may have waited for its turn until the race was won.
+        if self._rivals and any(rival.started for rival in self._rivals):
             if limits and ticket:
                 limits.settle(ticket)
             return None
@@ -263,14 +260,15 @@ class RetryLoop:
                 failure = classify(attempt.error) if attempt.error and is_failure else None
                 limits.settle(ticket, attempt.usage, failure, done=record.outcome == "done")
             if record.ended is None:
-                generated = attempt.output_tokens() if attempt.started else 0
-                # A reply that began, or a request that was given up on, has had its prompt read.
-                accepted = (
-                    attempt.started or attempt.error is None or isinstance(attempt.error, _AFTER_ACCEPTING)
-                )
                 prompt = (
-                    route.input_tokens + estimate_tokens(0, continued)
-                    if accepted and plan.join not in _FREE
-                    else 0
+                    route.input_tokens + estimate_tokens(0, continued) if _is_billed(attempt, plan) else 0
                 )
+                generated = attempt.output_tokens() if attempt.started else 0
                 self._ledger.close(record, attempt.usage, prompt, generated, attempt.error)
+
+
+def _is_billed(attempt: LiveAttempt, plan: Plan) -> bool:
+    """A reply that began, or a request that we gave up on, has had its prompt read."""
+    if plan.join in (JoinKind.REATTACH, JoinKind.REPLAY):
+        return False
+    return attempt.started or attempt.error is None or isinstance(attempt.error, (StreamTimeout, Truncated))

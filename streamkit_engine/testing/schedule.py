@@ -11,8 +11,10 @@ from .seeding import seeded
 def choose_fault(options: Options, request: Request) -> Fault | None:
     if callable(options.faults):
         scripted = options.faults(request)
-    elif request.is_probe:  # a script is written for the job's prompts, not for the client's own
-        return None
+    elif request.is_probe:
+        # A list is written for the job's prompts. But a bad key or a spent quota is the whole account's.
+        listed = [as_fault(fault) for fault in options.faults[:1] if fault is not None]
+        return next((fault for fault in listed if fault.kind == "quota" or fault.status == 401), None)
     elif request.attempt <= len(options.faults):
         scripted = options.faults[request.attempt - 1]
     else:

@@ -223,3 +223,9 @@ async def test_any_mix_of_mishaps(seed):
         12 * len(bad) + 2 * rows + 40 * len(outages) + 20
     )
     assert asked[PROBE] < (1 + interrupts) * (8 * len(bad) + rows / 2 + 25 * len(outages) + 10)
+
+
+async def test_a_max_wait_below_the_gap_between_trials_still_ends_the_wait():
+    world = World(trouble=lambda now: OUTAGES["503"]())
+    streams = await world.job(3, limits=Limits(max_wait=0.1))
+    assert ({type(stream.error) for stream in streams}, world.now < 5) == ({Unavailable}, True)

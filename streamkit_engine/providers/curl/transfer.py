@@ -219,7 +219,8 @@ class Transfer:
             self.give_up(error)
 
     def _read_head(self) -> Callable[[bytes], None]:
-        status, headers = 0, dict[str, str]()
+        status = 0
+        headers: dict[str, str] = {}
         for line in b"".join(self.head).decode("latin-1").split("\n"):
             if line.startswith("HTTP/"):  # again after a proxy's answer or a 100 Continue
                 status, headers = int(line.split()[1]), {}
