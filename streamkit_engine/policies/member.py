@@ -16,6 +16,8 @@ from .tickets import Prober, Ticket
 _OPENING_BURST = 32
 _RECOVERY_BURST = 4
 _DOUBLING = 0.1  # seconds
+# Each answer allows one more, until a request fails or there has been none for this many seconds.
+_QUIET = 1.0
 
 
 class Member:
@@ -57,6 +59,8 @@ class Member:
     def issue(self, stream: Hashable, tokens: int, prober: Prober | None, now: float) -> Ticket:
         if not self._unanswered:
             self._burst_at = now
+            if now > self.issued_at + _QUIET:
+                self._burst = min(self._burst, _OPENING_BURST)
         self._unanswered += 1
         self.in_flight += 1
         self.issued += 1
@@ -81,7 +85,7 @@ class Member:
         self._unanswered -= 1
         if self.health.down:
             self._burst, self._burst_at = _RECOVERY_BURST, now
-        elif self._burst < _OPENING_BURST:
+        elif self._burst < max(_OPENING_BURST, 2 * self.in_flight):
             self._burst += 1
         if ticket.stream is not None:  # a probe proves nothing until it is whole
             self.health.served(ticket)
@@ -99,6 +103,7 @@ class Member:
         if done:
             health.finished(ticket, now)
         elif error:
+            self._burst = min(self._burst, _OPENING_BURST)
             health.failed(ticket, error, now)
             if isinstance(error, RateLimited):
                 self.pace.refused(ticket, error.retry_after, now)

@@ -29,7 +29,7 @@ from .slots import Slots
 from .statistics import Tally
 from .stream import Listener, S
 
-_CROWD = 250  # streams; from about here, one tick's objects set off a collection
+_CROWD = 64  # streams; beyond this, collections take a tenth of the CPU, and in time they pause every stream
 
 
 class Scheduler(Generic[S]):

@@ -47,7 +47,10 @@ class JoinKind(Enum):
     @property
     def continues(self) -> bool:
         """The text that stands is not generated again."""
-        return self not in (JoinKind.RESTART, JoinKind.REPLACE)
+        return self not in _AFRESH
+
+
+_AFRESH = (JoinKind.RESTART, JoinKind.REPLACE)
 
 
 class Join:

@@ -51,7 +51,6 @@ class Connection:
             pycurl.ACCEPT_ENCODING: "gzip",
             pycurl.TCP_KEEPALIVE: 1,
             pycurl.CONNECTTIMEOUT_MS: max(int(min(timeout or 86400, 86400) * 1000), 1),
-            pycurl.UPLOAD_BUFFERSIZE: 16384,
             pycurl.CAINFO: ca_file or certifi.where(),
         }
         # Schannel, on Windows, has no such option. With a folder, libcurl loads the store for every
@@ -137,6 +136,9 @@ class Handle:
             self.curl.setopt(pycurl.HTTPGET, 1)
         else:
             self.curl.setopt(pycurl.POSTFIELDS, request.body)
+        # The buffer is kept while the reply streams, but a body that takes many rounds of it costs twice the
+        # CPU.
+        self.set(pycurl.UPLOAD_BUFFERSIZE, 2**14 if len(request.body or b"") < 2**15 else 2**17)
         if request.method:
             self.curl.setopt(pycurl.CUSTOMREQUEST, request.method)
             self.curl.setopt(pycurl.NOBODY, request.method == "HEAD")
