@@ -6,7 +6,7 @@ from .errors import ConfigError, StreamError, StreamkitError
 from .runtime.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from .agents import Agent, Chat, ToolContext, ToolRunner, tool
+    from .agents import Agent, Chat, MCPServer, ToolContext, ToolRunner, tool
     from .batch import Batch, run_batch
     from .chunks import (
         Approval,
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
         Diff,
         Done,
         Error,
+        Logprob,
+        Logprobs,
         Reasoning,
         Rewind,
         Text,
@@ -23,12 +25,13 @@ if TYPE_CHECKING:
         ToolCallStart,
         ToolProgress,
         ToolResult,
+        TopLogprob,
         Usage,
     )
     from .messages import Message, ToolCall, ToolStatus
     from .policies import Limits, Retry, Timeouts
     from .providers import Client, SSEClient
-    from .queue import Budget, Result, Stream, StreamQueue, Update, open_stream
+    from .queue import AttemptRecord, Budget, Result, Stream, StreamQueue, Update, open_stream
     from .resume.attempt import Attempt
     from .resume.resumable import resumable
     from .resume.source import Source
@@ -38,14 +41,14 @@ else:
     __getattr__ = lazy_names(
         __name__,
         {
-            "agents": "Agent Chat ToolContext ToolRunner tool",
+            "agents": "Agent Chat MCPServer ToolContext ToolRunner tool",
             "batch": "Batch run_batch",
             "chunks": "Approval Chunk Citation Diff Done Error Reasoning Rewind Text Usage "
-            "ToolCallDelta ToolCallReady ToolCallStart ToolProgress ToolResult",
+            "Logprob Logprobs TopLogprob ToolCallDelta ToolCallReady ToolCallStart ToolProgress ToolResult",
             "messages": "Message ToolCall ToolStatus",
             "policies": "Limits Retry Timeouts",
             "providers": "Client SSEClient",
-            "queue": "Budget Result Stream StreamQueue Update open_stream",
+            "queue": "AttemptRecord Budget Result Stream StreamQueue Update open_stream",
             "resume.attempt": "Attempt",
             "resume.resumable": "resumable",
             "resume.source": "Source",
@@ -62,6 +65,7 @@ __all__ = [
     "Agent",
     "Approval",
     "Attempt",
+    "AttemptRecord",
     "Batch",
     "Budget",
     "Chat",
@@ -73,6 +77,9 @@ __all__ = [
     "Done",
     "Error",
     "Limits",
+    "Logprob",
+    "Logprobs",
+    "MCPServer",
     "Message",
     "Reasoning",
     "Result",
@@ -98,6 +105,7 @@ __all__ = [
     "ToolResult",
     "ToolRunner",
     "ToolStatus",
+    "TopLogprob",
     "Update",
     "Usage",
     "open_stream",

@@ -13,7 +13,7 @@ from ..chunks import Chunk, Reasoning, Text
 from .values import pack, unpack
 
 _OPEN, _CLOSE = "<think>", "</think>"
-_MOST_BLANKS = 64  # before the tag
+_MOST_BLANKS = 8  # before the tag; more would hide a reply that only drips spaces
 
 
 class _Phase(Enum):

@@ -136,7 +136,7 @@ class Agent(anyio.AsyncContextManagerMixin):
             params["tools"] = declared
         more = [each for each in tools or () if not isinstance(each, dict)]
         if more or output_type is not None or not self.ready:
-            async with self._with(more, output_type) as agent:
+            async with self.extended(more, output_type) as agent:
                 return await agent.ask(prompt, approve=approve, **params)
         if approve is None:
             self._toolbox.refuse_approvals("`ask` needs approve=")
@@ -150,7 +150,8 @@ class Agent(anyio.AsyncContextManagerMixin):
             await stream.wait()
         return stream.result()
 
-    def _with(self, tools: list[Any], output_type: Any) -> "Agent":
+    def extended(self, tools: list[Any], output_type: Any) -> "Agent":
+        """A copy with more tools and, unless it is None, another output type."""
         return Agent(
             self.llm,
             [*self.tools.values(), *self._toolbox.servers, *tools],

@@ -36,7 +36,7 @@ def checked_source(
     if isinstance(model, Agent):
         return AgentSource(model, prompt, params, tool_data, must_fit=True)
     plain, check = model.source(prompt, **params), check_for(params)
-    return plain if check is None else _CheckedSource(plain, model, snapshot(prompt), dict(params), check)
+    return plain if check is None else CheckedSource(plain, model, snapshot(prompt), dict(params), check)
 
 
 def checked_value(text: str, params: Mapping[str, Any], output: Output | None = None) -> Any:
@@ -48,7 +48,7 @@ def checked_value(text: str, params: Mapping[str, Any], output: Output | None = 
     return check.read(text).value if check else None
 
 
-class _CheckedSource(Source):
+class CheckedSource(Source):
     """Nearly every first answer is valid. It costs only the check, and is stored as a plain source's is.
 
     Any other first reply becomes step 1 of a run.

@@ -22,7 +22,7 @@ from .inputs import Rows
 from .inputs.datasets import as_dataset
 from .inputs.params import CONVERTERS
 from .inputs.template import read_template
-from .job import Job, Watcher
+from .job import BatchRun, Watcher
 from .local import LocalRunner
 from .options import Options
 from .outputs.destinations import OutputFile, default_journal, open_output
@@ -178,7 +178,7 @@ class Call(Watcher):
         self._path = os.fspath(rows) if isinstance(rows, str | os.PathLike) else None
         self._warnings: list[str] = []
         self._scratch: Scratch | None = None
-        self._job: Job | None = None
+        self._job: BatchRun | None = None
         self._abandoned = False
         self.on_progress = self._given.get("on_progress")
         self.report: Report | None = None
@@ -247,12 +247,14 @@ class Call(Watcher):
 
     async def _ready(self, asked: Client | Agent, stack: AsyncExitStack) -> Client | Agent:
         if self._tools:
-            asked = asked._with(self._tools, None) if isinstance(asked, Agent) else Agent(asked, self._tools)
+            asked = (
+                asked.extended(self._tools, None) if isinstance(asked, Agent) else Agent(asked, self._tools)
+            )
         if isinstance(asked, Agent) and not asked.ready:
-            return await stack.enter_async_context(asked._with([], None))
+            return await stack.enter_async_context(asked.extended([], None))
         return asked
 
-    def _make_job(self, runner: LocalRunner, kept: Spool, stack: ExitStack) -> Job:
+    def _make_job(self, runner: LocalRunner, kept: Spool, stack: ExitStack) -> BatchRun:
         given = self._given
         name, path = (each and os.fspath(each) for each in (given.get("output"), given.get("store")))
         format = Format.of(name or None, given.get("output_format"))
@@ -267,7 +269,7 @@ class Call(Watcher):
         elif not store:
             self._scratch = Scratch(runner.models)
             store = self._scratch.take
-        return Job(
+        return BatchRun(
             self._rows, runner, self._options, self, store=store, output=output, format=format, kept=kept
         )
 
@@ -315,7 +317,7 @@ class Call(Watcher):
             warnings.warn(message, stacklevel=3)
 
     @asynccontextmanager
-    async def watching(self, job: Job) -> AsyncIterator[None]:
+    async def watching(self, job: BatchRun) -> AsyncIterator[None]:
         async def tell(on_progress: Callable[[Progress], object]) -> None:
             while True:
                 on_progress(job.progress())

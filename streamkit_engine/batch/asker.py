@@ -6,7 +6,7 @@ import anyio.to_thread
 
 from ..agents import Agent
 from ..agents.answers import Output, check_for
-from ..agents.output import _CheckedSource, checked_source
+from ..agents.output import CheckedSource, checked_source
 from ..errors import ConfigError
 from ..providers import Client
 from ..resume.source import Sink, Source
@@ -26,7 +26,7 @@ class Asker:
         if isinstance(asked, Agent):
             if marked := ", ".join(name for name, tool in asked.tools.items() if tool.approval):
                 raise ConfigError(f"nobody can approve a call in a batch, and these need approval: {marked}")
-            asked = asked if output_type is None else asked._with([], output_type)
+            asked = asked if output_type is None else asked.extended([], output_type)
         self._asked = asked
         # An agent with no tools would do the same, at a tenth more CPU for each row.
         self._output = output if asked is llm else None
@@ -39,7 +39,7 @@ class Asker:
         assert check
         if params["response_format"] is None:  # for an endpoint that refuses it
             del params["response_format"]
-        return _CheckedSource(self._asked.source(prompt, **params), self._asked, prompt, params, check)
+        return CheckedSource(self._asked.source(prompt, **params), self._asked, prompt, params, check)
 
     def request(self, prompt: Prompt, params: dict[str, Any]) -> Any:
         return self.source(prompt, params).request

@@ -56,7 +56,7 @@ class Watcher:
     def notice(self, message: str) -> None:
         """Something that the user should know, and that does not stop the job."""
 
-    def watching(self, job: "Job") -> AbstractAsyncContextManager[object]:
+    def watching(self, job: "BatchRun") -> AbstractAsyncContextManager[object]:
         """A block that is open while rows run."""
         return nullcontext()
 
@@ -64,7 +64,7 @@ class Watcher:
         """Output whose destination is a terminal."""
 
 
-class Job:
+class BatchRun:
     """`store` is the journal's path, or gives one for a digest of all that is asked. `kept` gets the rows."""
 
     def __init__(

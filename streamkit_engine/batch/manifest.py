@@ -37,7 +37,7 @@ _PAGE_ITEMS = 950
 _PAGE_CHARACTERS = 2**22
 _MOST_SCHEMAS = 100
 
-Plan = Callable[[list[Item]], Awaitable[None]]
+Planning = Callable[[list[Item]], Awaitable[None]]
 """Sets each item's `stage`, and may change its key."""
 
 
@@ -82,7 +82,7 @@ class Manifest:
                 pass
         self._ended = True
 
-    async def read_pipe(self, plan: Plan) -> None:
+    async def read_pipe(self, plan: Planning) -> None:
         """Read and plan the rows as they come."""
         try:
             async for rows in _as_they_come(self._rows):
@@ -170,8 +170,8 @@ class Manifest:
         items: list[Item] = pickle.load(self._spool)
         return items
 
-    async def plan(self, plan: Plan) -> None:
-        """Plan the pages that have been read since the last call."""
+    async def plan(self, plan: Planning) -> None:
+        """Planning the pages that have been read since the last call."""
         while self._planned < len(self._offsets):
             items = self._load(self._planned)
             keys = [item.key for item in items]

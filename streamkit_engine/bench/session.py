@@ -13,7 +13,7 @@ from .workload import Workload
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Procedure:
     """How to load an endpoint, and how to judge its replies."""
 
     loads: Sequence[Load]
@@ -33,10 +33,12 @@ class Plan:
 class Session:
     """Its attributes can be read while it runs, and hold the finished levels after a cancellation."""
 
-    def __init__(self, llm: Client, workload: Workload, plan: Plan, base_url: str | None = None) -> None:
+    def __init__(
+        self, llm: Client, workload: Workload, procedure: Procedure, base_url: str | None = None
+    ) -> None:
         self.llm = llm
         self.workload = workload
-        self.plan = plan
+        self.procedure = procedure
         self.measurement = Measurement(model=llm.model, base_url=base_url)
         self.records: list[list[Record]] = []
         """For each finished level."""
@@ -47,14 +49,14 @@ class Session:
 
     async def run(self, on_level: Callable[[Level], None]) -> None:
         """Opens the client. An error that every request would meet ends the session early."""
-        measurement, plan = self.measurement, self.plan
+        measurement, procedure = self.measurement, self.procedure
         async with self.llm:
             measurement.calibration = await self.workload.calibrate(self.llm)
-            for load in self._search() if plan.search_for_share else plan.loads:
-                if plan.warmup:
-                    await self._run("warming up", load, plan.warmup, None)
-                requests = plan.requests or (None if plan.duration else load.usual_requests)
-                level, records = await self._run("measuring", load, requests, plan.duration)
+            for load in self._search() if procedure.search_for_share else procedure.loads:
+                if procedure.warmup:
+                    await self._run("warming up", load, procedure.warmup, None)
+                requests = procedure.requests or (None if procedure.duration else load.usual_requests)
+                level, records = await self._run("measuring", load, requests, procedure.duration)
                 measurement.levels.append(level)
                 self.records.append(sorted(records, key=lambda record: record.number))
                 if self._is_good(level):
@@ -67,20 +69,22 @@ class Session:
         self, activity: str, load: Load, count: int | None, duration: float | None
     ) -> tuple[Level, list[Record]]:
         label = f"{activity} {len(self.records)}"
-        arrivals = Random(f"{self.workload.seed} {label} arrivals") if self.plan.poisson else None
+        arrivals = Random(f"{self.workload.seed} {label} arrivals") if self.procedure.poisson else None
         requests = self.workload.requests(label, self.measurement.calibration, self._sent)
         self.activity = activity
-        self.watch = Stopwatch(load, self.plan.targets, self.plan.stall_after, batched=self.plan.batch_reads)
+        self.watch = Stopwatch(
+            load, self.procedure.targets, self.procedure.stall_after, batched=self.procedure.batch_reads
+        )
         level = await run_level(self.llm, Schedule(load, count, duration, arrivals), requests, self.watch)
         self._sent += level.requests
         return level, self.watch.records
 
     def _search(self) -> Iterator[Load]:
         verdicts: dict[float, bool] = {}
-        while rate := next_rate(self.plan.loads[0].rate or 1, verdicts):
+        while rate := next_rate(self.procedure.loads[0].rate or 1, verdicts):
             yield Load(rate=rate)
             verdicts[rate] = self._is_good(self.measurement.levels[-1])
 
     def _is_good(self, level: Level) -> bool:
-        wanted = self.plan.search_for_share
+        wanted = self.procedure.search_for_share
         return wanted is not None and not level.stopped and (level.good_share or 0) >= wanted

@@ -235,7 +235,7 @@ class SQLiteJournal(anyio.AsyncContextManagerMixin):
         request = stream.request if stream else _UNREAD
         if request is _UNREAD:
             request = await self._reader(Tables.request, id)
-            if stream:
+            if stream and stream.last.status is not Status.PENDING:  # a backlog stays on disk
                 stream.request = request
         snapshot = (await self._snapshots([id])).get(id)
         return Record(request, snapshot.entry, snapshot.cursor) if snapshot else None

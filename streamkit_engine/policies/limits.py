@@ -298,6 +298,7 @@ class Limits:
         return self._members[ticket.member].health.clears(ticket)
 
     def met_outage(self, ticket: Ticket) -> bool:
+        """The endpoint has been found at fault since the request was sent."""
         return self._members[ticket.member].health.blames_endpoint(ticket)
 
     def is_throttled(self, ticket: Ticket) -> bool:
@@ -316,6 +317,7 @@ class Limits:
     # What became of a ticket.
 
     def read_headers(self, ticket: Ticket, headers: Mapping[str, str]) -> None:
+        """Take what a reply's headers say is left of the provider's limits."""
         self._members[ticket.member].read_headers(ticket, headers, self._clock())
 
     def served(self, ticket: Ticket) -> None:

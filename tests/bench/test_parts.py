@@ -9,7 +9,7 @@ from streamkit_engine import Client
 from streamkit_engine.bench.figures import Load, Targets
 from streamkit_engine.bench.load import Schedule, run_level
 from streamkit_engine.bench.search import MOST_LEVELS, next_rate
-from streamkit_engine.bench.session import Plan, Session
+from streamkit_engine.bench.session import Procedure, Session
 from streamkit_engine.bench.stopwatch import Stopwatch
 from streamkit_engine.bench.workload import Calibration, Length, Request, Workload
 from streamkit_engine.errors import ConfigError
@@ -78,7 +78,7 @@ async def test_at_a_rate_the_wait_for_a_late_client_is_counted(simulator):
 @pytest.mark.anyio
 async def test_time_per_output_token_runs_from_the_first_token_to_the_last(simulator):
     llm = Client("vllm:m", base_url=simulator(tokens=5, tokens_per_second=50, first_token_delay=0.05).url)
-    session = Session(llm, Workload(0), Plan(loads=[Load(1)], requests=1))
+    session = Session(llm, Workload(0), Procedure(loads=[Load(1)], requests=1))
     await session.run(lambda level: None)
     (level,) = session.measurement.levels
     assert level.time_per_output_token.mean == pytest.approx(level.time_between_tokens.mean)

@@ -73,6 +73,6 @@ async def _run_in_turn(sessions: Sequence[Session], files: Files) -> None:
 def _failed(session: Session) -> bool:
     """A search is meant to overload the endpoint, so there a failed request is no failure."""
     measured = session.measurement
-    if session.plan.search_for_share:
+    if session.procedure.search_for_share:
         return measured.highest_rate is None or measured.levels[-1].stopped
     return any(level.errors for level in measured.levels)

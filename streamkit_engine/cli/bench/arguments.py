@@ -9,7 +9,7 @@ from typing import Any
 
 from ...batch.inputs import FORMATS, Rows
 from ...bench.figures import Load, Targets
-from ...bench.session import Plan, Session
+from ...bench.session import Procedure, Session
 from ...bench.workload import Length, Workload
 from ...errors import ConfigError
 from ..options import (
@@ -142,7 +142,7 @@ def settle(args: argparse.Namespace) -> None:
 
 def make_sessions(args: argparse.Namespace) -> list[Session]:
     """One for `--model`, and one for each `--compare`."""
-    plan = Plan(
+    procedure = Procedure(
         loads=[Load(rate=rate) for rate in args.rate or ()] or [Load(n) for n in args.concurrency],
         requests=args.requests,
         duration=args.duration,
@@ -150,7 +150,7 @@ def make_sessions(args: argparse.Namespace) -> list[Session]:
         warmup=args.warmup or 0,
         targets=Targets(args.max_ttft, args.max_tpot, args.max_latency),
         search_for_share=(args.good_share or 0.95) if args.find_rate else None,
-        stall_after=args.stall_after or Plan.stall_after,
+        stall_after=args.stall_after or Procedure.stall_after,
         batch_reads=args.batch_reads,
     )
     params = request_params(args)
@@ -170,7 +170,7 @@ def make_sessions(args: argparse.Namespace) -> list[Session]:
         )
         llm = make_client(own, batch_reads=args.batch_reads, **key)
         addresses = ", ".join(_without_secrets(url.partition("#")[0]) for url in own.base_url)
-        sessions.append(Session(llm, workload, plan, addresses or None))
+        sessions.append(Session(llm, workload, procedure, addresses or None))
     return sessions
 
 

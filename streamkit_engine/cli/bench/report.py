@@ -111,7 +111,7 @@ def _length_notes(records: list[Record]) -> Iterator[str]:
 
 
 def _session_notes(session: Session) -> Iterator[str]:
-    measured, share = session.measurement, session.plan.search_for_share
+    measured, share = session.measurement, session.procedure.search_for_share
     if measured.calibration and not measured.calibration.measured:
         yield "The server gave no usage to calibrate by, so each word of a prompt was taken for a token."
     if share and measured.levels and not measured.levels[-1].stopped:

@@ -12,7 +12,7 @@ import anyio
 
 from ...agents import Agent
 from ...batch.estimate import Estimate
-from ...batch.job import Job
+from ...batch.job import BatchRun
 from ...batch.local import LocalRunner
 from ...batch.options import Options
 from ...batch.outputs.destinations import OutputFile, OutputStream, default_journal, open_output
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     async def main() -> Report | Estimate:
         async with AsyncExitStack() as entered:
             runner = await _local(models, options, entered) if models else _remote(args, options)
-            job = Job(rows, runner, options, view, store=store, output=output, format=format)
+            job = BatchRun(rows, runner, options, view, store=store, output=output, format=format)
             return await (job.estimate() if args.dry_run else _run(job))
 
     try:
@@ -106,7 +106,7 @@ def _remote(args: argparse.Namespace, options: Options) -> Runner:
     return RemoteRunner(args.store, args.model[0] if args.model else None, options, say)
 
 
-async def _run(job: Job) -> Report:
+async def _run(job: BatchRun) -> Report:
     def interrupt() -> None:
         if job.interrupt():
             say("Stopping: letting the running streams end. Press Ctrl-C again to leave at once.")

@@ -13,7 +13,7 @@ from rich.constrain import Constrain
 from rich.live import Live
 
 from ...batch.estimate import Estimate
-from ...batch.job import Job, Watcher
+from ...batch.job import BatchRun, Watcher
 from ...batch.report import Report, counted
 from ...runtime.tasks import TICK, next_tick, task_group
 from ...terminal import RunProgress, inert
@@ -59,7 +59,7 @@ class View(Watcher):
         say(message)
 
     @asynccontextmanager
-    async def watching(self, job: Job) -> AsyncIterator[None]:
+    async def watching(self, job: BatchRun) -> AsyncIterator[None]:
         self._job = job
         if self._is_live:
             self._live.start()
