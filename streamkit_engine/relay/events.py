@@ -63,8 +63,5 @@ def json_object(data: bytes | None) -> Event | None:
     return value
 
 
-def last_event(raw: bytes) -> Event | None:
-    """The last of one or more whole events."""
-    splitter = Splitter()
-    events = splitter.feed(raw)
-    return json_object(payload(bytes(splitter.rest) if splitter.rest.strip() or not events else events[-1]))
+def event_in(raw: bytes) -> Event | None:
+    return json_object(payload(raw))

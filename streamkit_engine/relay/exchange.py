@@ -13,8 +13,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import anyio
-
 from ..adapters.failures import cause_of, provider_error
 from ..adapters.formats.dialect import Failure
 from ..chunks import Chunk
@@ -30,24 +28,24 @@ from ..resume.loop import RetryLoop
 from ..resume.route import Plan, Policy, Route
 from ..resume.source import Sink
 from ..runtime.slices import TimeSlices
+from ..runtime.watchdog import Watchdog
 from ..state import StreamState
 from .accounts import Account
 from .call import NO_RETRY, Caller, Headers, with_header
 from .events import json_object
+from .flow import Flow
 from .gate import Gate
 from .healing import Healing, Way
 from .question import Question
+from .silence import Silence
 from .splice import Diverged
 from .stored import StoredResponses
 from .tally import Cut, Outcome, Tally
-from .upstream import Refusal, redacted, request_for, send, wait_for
+from .upstream import Refusal, redacted, request_for, send
 from .verdict import Collector
 from .watch import Watch
 
-QUIET = 10.0
-"""Seconds of silence after which the caller gets an empty event."""
 _STATUSES: dict[type, int] = {AuthFailed: 401, QuotaSpent: 429}  # for an error that came in a stream
-_WHILE_REFUSED = 2  # times as long the status line is held, which covers the default number of attempts
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +56,7 @@ class Shared:
     policy: Policy
     stored: StoredResponses
     tally: Tally
+    watchdog: Watchdog
 
 
 class _Sink(Sink):
@@ -84,16 +83,20 @@ class Exchange(Route):
         self._sink = _Sink("relay", StreamState(), TimeSlices())
         self._healing: Healing | None = None
         self._cuts: list[Cut] = []
-        self._quiet_since = anyio.current_time()
+        self._sink.watchdog = shared.watchdog
+        self._was_refused = False
         # Of the latest attempt:
+        self._status = 200
         self._member = 0
         self._reader: Watch | Collector | None = None
         self._refusal: Refusal | None = None
-        self._status = 200
         self._is_cut = False  # it was sent, and was not refused
 
     async def run(self) -> None:
         outcome: Outcome = "left"
+        silence = None
+        if self._question.streamed:
+            silence = Silence(self._caller, self._question.call.patience, self._keep_alive, self._is_refused)
         try:
             try:
                 await RetryLoop([self], self._sink).run()
@@ -101,24 +104,23 @@ class Exchange(Route):
                 if not self._is_whole:
                     outcome = self._pass_on(error)
         finally:
+            if silence:
+                silence.stop()
             if self._is_whole:  # a caller may leave as soon as it has the last event
                 outcome = "healed" if self._sink.attempts > 1 else "ok"
             self._shared.tally.ended(outcome, self._cuts)
             if self._is_whole:
                 self._deliver()
-            self.prober = self._reader = self._caller.on_ready = None  # or cycles would keep the request
+            self.prober = self._reader = None  # or cycles would keep the request
 
-    def break_silence(self, now: float) -> None:
-        """Called now and then, while a streamed reply is under way."""
-        caller, patience = self._caller, self._question.call.patience
-        longest = QUIET * (_WHILE_REFUSED if self._refusal and not self._gate.begun else 1)
-        if caller.spoke or caller.behind:
-            caller.spoke, self._quiet_since = False, now
-        elif (
-            now - self._quiet_since >= (min(longest, patience / 3) if patience else longest)
-            and not self._is_whole
-        ):
+    def _keep_alive(self) -> None:
+        if isinstance(self._reader, Watch):
+            self._reader.settle()
+        if not self._is_whole:
             self._gate.keep_alive(self._question.model)
+
+    def _is_refused(self) -> bool:
+        return self._was_refused and not self._gate.begun
 
     @property
     def _is_whole(self) -> bool:
@@ -183,21 +185,24 @@ class Exchange(Route):
         question = self._question
         self._gate.take_held()
         reader = self._reader = (
-            Watch(question.dialect, self._gate, attempt, way.splice, question.choices)
+            Watch(
+                question.dialect, self._gate, attempt, way.splice, question.choices, self.policy.timeouts.idle
+            )
             if question.streamed
             else Collector(question.dialect, attempt, question.choices)
         )
         self._is_cut, self._refusal = True, None
         request = request_for(way.target, "GET" if way.body is None else "POST", way.body, self._connection)
+        flow = Flow(self._shared.transport, reader, attempt, self._caller)
         cleanly, error = False, None
         try:
-            receiver = partial(self._receiver, reader.feed, attempt)
+            receiver = partial(self._receiver, flow)
             self._refusal = await send(self._shared.transport, request, receiver, attempt.on_headers)
             cleanly = self._refusal is None
         except StreamError as lost:
             error = lost
         finally:
-            self._caller.on_ready = None
+            flow.close()
             reader.finish(cleanly=cleanly)
             error = reader.error or error
             if reader.is_whole:
@@ -205,33 +210,14 @@ class Exchange(Route):
             elif error:
                 self._fail(error, way, attempt)
         if self._refusal:
-            self._is_cut = False
+            self._is_cut, self._was_refused = False, True
             self._fail(self._error_of(self._refusal), way, attempt)
 
     def _receiver(
-        self,
-        feed: Callable[[bytes], None],
-        attempt: LiveAttempt,
-        transfer: Transfer,
-        status: int,
-        headers: Headers,
+        self, flow: Flow, transfer: Transfer, status: int, headers: Headers
     ) -> Callable[[bytes], None]:
-        caller, transport = self._caller, self._shared.transport
-        self._status, self._gate.headers = status, headers
-
-        def steadily(data: bytes) -> None:
-            feed(data)
-            if caller.behind and not attempt.ended:
-                attempt.hold_deadline()
-                wait_for(caller, transport, transfer, partial(attempt.push, []))
-
-        def at_first(data: bytes) -> None:
-            steadily(data)
-            if attempt.started and not attempt.ended:
-                transport.mark_flowing(transfer)
-                transfer.on_body = steadily
-
-        return at_first
+        self._status, self._gate.headers, self._was_refused = status, headers, False
+        return flow.open(transfer)
 
     def _error_of(self, refusal: Refusal) -> StreamError:
         if refusal.status >= 400:

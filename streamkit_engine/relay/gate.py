@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 from ..adapters.formats.dialect import Dialect, Event, Failure, Reading, Role
 from .call import Caller, Headers, with_header
-from .events import last_event
+from .events import event_in
 from .transcript import Transcript
 
 _EVENT_STREAM = "content-type", "text/event-stream"
@@ -74,7 +74,6 @@ class Gate:
     def pass_delta(self, raw: bytes) -> None:
         """As `send`, but in turn with the other events of its read."""
         self._unsent.append(raw)
-        self.transcript.last = raw
 
     def _commit(self, count: int) -> None:
         for raw, reading in self._held[:count]:
@@ -127,14 +126,14 @@ class Gate:
         if not self.transcript.notable:
             return False
         raw = self.transcript.notable[0]
-        self._opening = raw, self._dialect.read(last_event(raw) or {})
+        self._opening = raw, self._dialect.read(event_in(raw) or {})
         self._send(self._unsent.index(raw) + 1)
         return True
 
     def _last_sent(self) -> Event | None:
         if self._whole:
-            return last_event(self._opening[0]) if self._opening else None
-        return last_event(self.transcript.last)
+            return event_in(self._opening[0]) if self._opening else None
+        return event_in(self.transcript.last)
 
     def fail(self, failure: Failure, own_words: bytes | None) -> None:
         """End in an error event, the provider's own if there is one, and a broken connection."""

@@ -19,7 +19,8 @@ from ..providers.pool import starts_of
 from ..providers.presets import PRESETS
 from ..runtime.json import encode
 from ..runtime.log import log
-from ..runtime.tasks import Signal, task_group
+from ..runtime.tasks import task_group
+from ..runtime.watchdog import Watchdog
 from ..state import prompt_tokens
 from .accounts import Accounts, Settings
 from .call import RESPONSES, Call, Caller, Target
@@ -30,7 +31,6 @@ from .question import Question
 from .stored import StoredResponses
 from .tally import Tally
 
-_LOOK_EVERY = 0.25  # seconds, for replies that have gone silent
 _STATELESS = (
     "/embeddings",
     "/completions",
@@ -44,30 +44,34 @@ _STATELESS = (
 
 
 class Relay(anyio.AsyncContextManagerMixin):
-    """Its requests share connections, and limits where they have the same key and model."""
+    """Its requests share connections, and those with one key and model share limits. It runs on asyncio."""
 
     def __init__(self, settings: Settings, tally: Tally | None = None) -> None:
         self.tally = tally or Tally()
-        self._shared = Shared(Transport(), settings.policy, StoredResponses(), self.tally)
-        self._accounts = Accounts(settings, self._shared.transport)
+        self._settings = settings
         self._connections: dict[tuple[bool, bool], Connection] = {}
-        self._streaming: set[Exchange] = set()
-        self._first_streams = Signal()
         self._turns = count()
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
+        self._shared = Shared(Transport(), self._settings.policy, StoredResponses(), self.tally, Watchdog())
+        self._accounts = Accounts(self._settings, self._shared.transport)
         async with self._shared.transport, task_group() as tasks:
-            tasks.start_soon(self._break_silences)
-            yield self
-            tasks.cancel_scope.cancel()
+            tasks.start_soon(self._shared.watchdog.run)
+            try:
+                yield self
+            finally:
+                self._shared.watchdog.stop()
 
     async def handle(self, call: Call, caller: Caller) -> None:
         """Give `caller` its reply. Returns when that has ended, or the caller has left."""
         self.tally.running += 1
         try:
             with caller.scope:
-                await (self._answer(call, call.dialect, caller) if call.dialect else self._pass(call, caller))
+                if call.dialect:
+                    await self._exchange(call, call.dialect, caller).run()
+                else:
+                    await self._pass(call, caller)
         except Exception as bug:  # which must cost only this caller its reply
             # Its message is left out, as it may quote a prompt or a key.
             where = "".join(traceback.format_tb(bug.__traceback__)[-2:])
@@ -89,17 +93,7 @@ class Relay(anyio.AsyncContextManagerMixin):
             self._connections[simulated, once] = connection
         return self._connections[simulated, once]
 
-    async def _answer(self, call: Call, dialect: Dialect, caller: Caller) -> None:
-        exchange, streamed = self._exchange(call, dialect, caller)
-        if streamed:
-            self._streaming.add(exchange)
-            self._first_streams.notify()
-        try:
-            await exchange.run()
-        finally:
-            self._streaming.discard(exchange)
-
-    def _exchange(self, call: Call, dialect: Dialect, caller: Caller) -> tuple[Exchange, bool]:
+    def _exchange(self, call: Call, dialect: Dialect, caller: Caller) -> Exchange:
         body, stored = json_object(call.body), self._shared.stored
         if body and dialect is RESPONSES and stored.correct(body):
             call = replace(call, body=encode(body))
@@ -113,7 +107,7 @@ class Relay(anyio.AsyncContextManagerMixin):
             member = stored.member_for(body)
             exchange.only = member if member is not None and member < len(call.targets) else None
             exchange.prefixes = _prefixes(dialect, body)
-        return exchange, question.streamed
+        return exchange
 
     async def _pass(self, call: Call, caller: Caller) -> None:
         shared = self._shared
@@ -130,15 +124,6 @@ class Relay(anyio.AsyncContextManagerMixin):
         first = next(self._turns) if _is_stateless(targets[0]) else stored.member_for_url(targets[0].url) or 0
         first %= len(targets)
         return targets[first:] + targets[:first]
-
-    async def _break_silences(self) -> None:
-        while True:
-            while not self._streaming:
-                await self._first_streams.wait()
-            await anyio.sleep(_LOOK_EVERY)
-            now = anyio.current_time()
-            for exchange in list(self._streaming):
-                exchange.break_silence(now)
 
 
 def _is_stateless(target: Target) -> bool:

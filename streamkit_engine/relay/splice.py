@@ -15,7 +15,7 @@ from ..resume.joins import Join, JoinKind
 from ..resume.source import Sink
 from ..runtime.slices import TimeSlices
 from ..state import StreamState
-from .events import last_event
+from .events import event_in
 from .transcript import Transcript
 
 
@@ -90,7 +90,7 @@ class Splice:
         self, dialect: Dialect, shown: Transcript, kinds: Mapping[str, JoinKind], carried: int | None
     ) -> None:
         self._dialect = dialect
-        self._rewriter = dialect.rewriter(shown.events(), last_event(shown.last) or {}, carried)
+        self._rewriter = dialect.rewriter(shown.events(), event_in(shown.last) or {}, carried)
         self._facts = shown.facts()[::-1]
         self._seams: dict[Place, _Seam] = {
             place: _Seam(str(text), kinds.get(place.kind, JoinKind.RESTART))

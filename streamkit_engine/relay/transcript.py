@@ -6,7 +6,7 @@ from ..adapters.formats.dialect import Dialect, Event, Place, Reading, Role
 from ..chunks import Reasoning, Text
 from ..runtime.json import encodable
 from ..state import StreamState
-from .events import last_event
+from .events import event_in
 
 _FOLD_AT = 64  # a short string costs some 50 bytes, so deltas are folded into blocks
 
@@ -25,10 +25,10 @@ class Growing:
         self.deltas = 0
         self.ends_blank = False
 
-    def add(self, text: str, deltas: int = 1) -> None:
-        self.deltas += deltas
-        self.ends_blank = text.isspace()
-        self._recent.append(text)
+    def add(self, deltas: list[str]) -> None:
+        self.deltas += len(deltas)
+        self.ends_blank = deltas[-1].isspace()
+        self._recent.append("".join(deltas))
         if len(self._recent) > _FOLD_AT:
             self._blocks.append("".join(self._recent))
             self._recent.clear()
@@ -53,7 +53,7 @@ class Transcript:
         self.notable: list[bytes] = []
         """The events that have facts."""
         self.last = b""
-        """It ends in the last event, keep-alives aside. Empty if there has been none."""
+        """The last event, keep-alives aside. Empty if there has been none."""
         self.has_content = self._has_text = self._thought_again = False
 
     def add(self, raw: bytes, reading: Reading) -> None:
@@ -66,12 +66,12 @@ class Transcript:
         for piece in reading.pieces:
             if piece.place not in self.texts:
                 self.texts[piece.place] = Growing()
-            self.texts[piece.place].add(piece.text)
+            self.texts[piece.place].add([piece.text])
             self._thought_again |= self._has_text and piece.place.kind == "reasoning"
             self._has_text |= piece.place.kind == "text"
 
     def events(self) -> list[Event]:
-        return [event for event in map(last_event, self.notable) if event]
+        return [event for event in map(event_in, self.notable) if event]
 
     def facts(self) -> list[Any]:
         return [fact for event in self.events() for fact in self._dialect.read(event).facts]

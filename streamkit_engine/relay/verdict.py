@@ -1,5 +1,7 @@
 """Whether a reply is whole. The decoder says, but the relay leaves more to its caller than a `Client`."""
 
+from collections.abc import Callable
+
 from ..adapters import Decoder
 from ..adapters.decoder import MAX_REPLY_BYTES
 from ..adapters.endings import USUAL_ENDINGS
@@ -8,6 +10,7 @@ from ..chunks import Chunk, Done, Error, Usage
 from ..errors import ProviderError, StreamError, TooLarge, Unfinished, UnknownFinishReason
 from ..resume.attempt import LiveAttempt
 from ..runtime.json import loads
+from .call import Caller
 
 
 def new_decoder(dialect: Dialect, choices: int) -> Decoder:
@@ -46,6 +49,9 @@ class Collector:
         self.is_whole = False
         self.error: StreamError | None = None
         self.own_words = None
+
+    def shortcut(self, caller: Caller, otherwise: Callable[[bytes], None]) -> Callable[[bytes], None]:
+        return otherwise
 
     def feed(self, data: bytes) -> None:
         self.body += data

@@ -4,10 +4,11 @@
        +-----an error, a cut or a stall-------------------------------------------> failed
 
 The deltas of a run (run.py) pass the decoder and the transcript by. Both get the run's text as one delta,
-before any other event, and when the attempt ends.
+now and then, before any other event, and when the attempt ends.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 
 import anyio
 
@@ -16,15 +17,16 @@ from ..adapters.formats.dialect import Dialect, Event, Reading
 from ..chunks import Chunk
 from ..errors import ProtocolError, ProviderError, StreamError, Truncated
 from ..resume.attempt import LiveAttempt
-from .events import Splitter, json_object, payload
+from .call import Caller
+from .events import Splitter, event_in, json_object, payload
 from .gate import Gate
 from .run import Run
 from .splice import Splice
 from .transcript import WAITS
 from .verdict import ending, failure_in, new_decoder, too_large
 
-_ALIVE: list[Chunk] = []
-_LONGEST_RUN = 2**15  # bytes
+# Only a report shows progress, so the idle limit may fire this much early.
+_REPORT_EVERY, _SHARE_OF_IDLE = 2.0, 0.02
 _MOST_LAST_WORDS, _LAST_WORDS_WAIT = 2**20, 0.25  # bytes and seconds, for what follows an error event
 _BLANK_LINE = b"\n\n"
 
@@ -39,6 +41,7 @@ class Watch:
         "_gate",
         "_has_events",
         "_padding",
+        "_period",
         "_run",
         "_size",
         "_splice",
@@ -51,10 +54,17 @@ class Watch:
     )
 
     def __init__(
-        self, dialect: Dialect, gate: Gate, attempt: LiveAttempt, splice: Splice | None, choices: int
+        self,
+        dialect: Dialect,
+        gate: Gate,
+        attempt: LiveAttempt,
+        splice: Splice | None,
+        choices: int,
+        idle: float | None,
     ) -> None:
         self._dialect, self._gate, self._attempt, self._splice = dialect, gate, attempt, splice
         self._wanted = choices
+        self._period = min(_REPORT_EVERY, (idle or math.inf) * _SHARE_OF_IDLE)
         self._choices: dict[object, bool] = {}  # whether each has ended; the decoder follows only the first
         self._splitter = Splitter()
         self._run: Run | None = None
@@ -67,19 +77,15 @@ class Watch:
         self.own_words: bytes | None = None
         """The provider's error event, and what followed it."""
 
-    def feed(self, data: bytes) -> None:
+    def shortcut(self, caller: Caller, otherwise: Callable[[bytes], None]) -> Callable[[bytes], None]:
+        """What is to take the next read: a run if there is one, and else `otherwise`, which calls `feed`."""
         run = self._run
-        if run is None or self._splitter.rest or not run.take(data):
-            self._read(data)
-            return
-        gate = self._gate
-        gate.send(data)
-        gate.transcript.last = data
-        self._attempt.push(_ALIVE)
-        if run.size > _LONGEST_RUN:
-            self._read(b"")
+        if run is None or self._splitter.rest or self._is_over:
+            return otherwise
+        run.caller, run.send, run.otherwise = caller, self._gate.send, otherwise
+        return run.feed
 
-    def _read(self, data: bytes) -> None:
+    def feed(self, data: bytes) -> None:
         if self._is_over:
             self._follow(data)
             return
@@ -89,7 +95,7 @@ class Watch:
                 self._take(raw)
                 if self._is_over:
                     self._follow(b"".join([*events, self._splitter.rest]))
-            if self._run and self._run.size > _LONGEST_RUN:
+            if self._run and self._run.is_due:
                 self._report(self._run)
             if self._size > MAX_REPLY_BYTES and not self._is_over:
                 raise too_large()
@@ -111,7 +117,6 @@ class Watch:
     def _take(self, raw: bytes) -> None:
         if self._run and self._run.take(raw):
             self._gate.pass_delta(raw)
-            self._attempt.push(_ALIVE)
             return
         self._end_run()
         self._size += len(raw)
@@ -138,19 +143,26 @@ class Watch:
 
     def _report(self, run: Run) -> None:
         if run.texts:
-            text = run.piece.holder[run.piece.key] = "".join(run.texts)
-            self._gate.transcript.texts[run.piece.place].add(text, run.deltas)
-            self.decoder.feed(self._dialect.write(run.event))
-            self._size += run.size
-            run.texts.clear()
-            run.deltas = run.size = 0
+            transcript, piece = self._gate.transcript, run.piece
+            transcript.texts[piece.place].add(run.texts)
+            piece.holder[piece.key] = "".join(run.texts)
+            self._dialect.advance(run.event, len(run.texts))
+            transcript.last = self._dialect.write(run.event)
+            self._attempt.push_decoded(self.decoder, self.decoder.feed(transcript.last))
+        self._size += run.size
+        run.start_afresh()
+
+    def settle(self) -> None:
+        """Bring the transcript up to date."""
+        if self._run:
+            self._report(self._run)
 
     def _offer(self, raw: bytes) -> None:
         gate = self._gate
         if gate.calling and not self._splice and self._wanted == 1:
             gate.offer(raw, WAITS)  # whatever it is
             return
-        event = json_object(payload(raw))
+        event = event_in(raw)
         if (
             event is None
         ):  # a comment waits too, or it would stand in for an empty event, which counts for more
@@ -176,7 +188,7 @@ class Watch:
         if is_plain and self._wanted == 1 and self._attempt.started:
             [piece] = reading.pieces
             skim = self._dialect.skimmer(piece.place)
-            self._run = Run(raw, event, piece, skim) if skim else None
+            self._run = Run(raw, event, piece, skim, self._period) if skim else None
 
     def _offer_all(self, events: Iterable[tuple[bytes, Reading]]) -> None:
         for raw, reading in events:

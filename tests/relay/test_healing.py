@@ -7,7 +7,7 @@ import pytest
 from tenacity import stop_after_attempt, wait_fixed
 
 from streamkit_engine import Retry, Timeouts
-from streamkit_engine.relay import exchange, relay
+from streamkit_engine.relay import silence
 from streamkit_engine.testing import Fault
 from tests.relay.support import PATHS, chat, decoded, events_in, post, question, sse, stream, until
 
@@ -254,8 +254,7 @@ def test_one_keys_outage_stops_nobody_else(scripted, proxy, http):
 
 @pytest.mark.parametrize("format", PATHS)
 def test_a_refusal_after_the_status_line_is_an_error_event(scripted, proxy, http, format, monkeypatch):
-    monkeypatch.setattr(exchange, "QUIET", 0.01)
-    monkeypatch.setattr(relay, "_LOOK_EVERY", 0.01)
+    monkeypatch.setattr(silence, "QUIET", 0.01)
     refusal = stream(b'{"error": {"message": "Too long."}}', head="400 No")
     provider = scripted([lambda: time.sleep(0.2), *refusal])
     got = post(http, proxy(("sim", provider.url)).url + PATHS[format], question(format))

@@ -12,7 +12,7 @@ import httpx2
 import pytest
 
 from streamkit_engine import Timeouts
-from streamkit_engine.relay import async_http_client, exchange, http_client, relay
+from streamkit_engine.relay import async_http_client, http_client, silence
 from streamkit_engine.testing import Fault, FaultKind
 from streamkit_engine.testing.faults import QUIRKS
 from tests.relay import sdks
@@ -154,8 +154,7 @@ def test_every_fault_through_the_async_client(sim):
 def test_empty_events_continuations_and_errors_mean_to_each_sdk_what_they_should(
     simulator, proxy, language, monkeypatch
 ):
-    monkeypatch.setattr(exchange, "QUIET", 0.02)
-    monkeypatch.setattr(relay, "_LOOK_EVERY", 0.01)
+    monkeypatch.setattr(silence, "QUIET", 0.02)
     programs, run = language
 
     def fault(request):

@@ -158,6 +158,10 @@ class Dialect(ABC):
     def skimmer(self, place: Place) -> Skimmer | None:
         """The quick way to read more deltas of `place`, if there is one."""
 
+    def advance(self, event: Event, count: int) -> None:
+        """Number a delta as the one that comes `count` events after it."""
+        add_to(event, "sequence_number", count)
+
     def is_plain(self, facts: Sequence[Any]) -> bool:
         """Whether a reply that has shown these facts holds nothing but what a prefill can carry."""
         return not facts
