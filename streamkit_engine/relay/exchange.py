@@ -84,6 +84,7 @@ class Exchange(Route):
         self._healing: Healing | None = None
         self._cuts: list[Cut] = []
         self._sink.watchdog = shared.watchdog
+        self._cause: BaseException | None = None  # what the caller is told, if healing is given up
         self._was_refused = False
         # Of the latest attempt:
         self._status = 200
@@ -144,8 +145,8 @@ class Exchange(Route):
             except StreamError as error:
                 return Plan(JoinKind.RESTART, partial(self._fail_unsent, error))
         if way is None:
-            assert attempt.error
-            raise attempt.error
+            assert self._cause
+            raise self._cause
         if self._cuts and (way.splice or way.join.continues or self._cuts[-1].characters):
             self._cuts[-1].remedy = way.remedy
         return Plan(way.join, partial(self._attempt, way))
@@ -163,8 +164,10 @@ class Exchange(Route):
         if question.in_background and question.streamed and self._response_id:
             healing.background_id, self.only = self._response_id, self._member
         is_the_ways_fault = healing.rules_out(plan.join, error)
+        if not (is_the_ways_fault and self._refusal):  # the caller never asked for what was refused then
+            self._cause = error
         if not healing.is_possible(error, self._refusal):
-            raise error
+            raise self._cause or error
         self._sink.state = gate.transcript.state() or StreamState()
         return is_the_ways_fault
 

@@ -121,10 +121,11 @@ class Splice:
         if any(fact != self._facts.pop() for fact in reading.facts[:old_facts]):
             raise Diverged
         new_facts = len(reading.facts) > old_facts
-        is_new = new_text or new_facts or reading.ends
+        ends = reading.ends and not self.is_behind  # some servers put a finish reason on every event
+        is_new = new_text or new_facts or ends
         if is_new and (self.is_behind or old_facts):
             raise Diverged
-        if reading.ends or (new_facts and reading.role is not Role.CONTENT):
+        if ends or (new_facts and reading.role is not Role.CONTENT):
             yield from self.close()
         is_aside = not (reading.pieces or reading.facts) and self._opened and not self.is_behind
         if is_new or is_aside:

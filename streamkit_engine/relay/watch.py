@@ -222,9 +222,12 @@ class Watch:
             if dialect.closing:  # its clients would drop the event, which may hold text
                 self._padding = b""
             rest = b""
+        is_stray, was_complete = self._has_events and data is None, self.decoder.complete
         chunks = self.decoder.feed(rest) + self.decoder.finish()
-        if not self._accepts(chunks, rest if self._has_events and data is None else b""):
+        if not self._accepts(chunks, rest if is_stray else b""):
             return
+        if is_stray and not was_complete:
+            raise Truncated("the reply ended inside an event")
         is_marker_missing = not cleanly or dialect.needs_closing
         if not self._has_events:
             self._offer_as_stream(self._gate.take_held() + rest)

@@ -36,16 +36,14 @@ def in_pieces(body, chance):
 def test_every_capture_passes_through_unchanged(proxy, scripted, http, folder):
     format, chance, provider = FOLDERS[folder], random.Random(0), scripted()
     url = proxy((format, provider.url), retry=NO_RETRY).url
-    for name, body, fails, params in captures(folder):
+    for name, body, fails, _ in captures(folder):
         for prefix, pieces in (
             ("", [body]),
             ("", in_pieces(body, chance)),
             ("/whole", in_pieces(body, chance)),
         ):
             provider.replies = [stream(*pieces)]
-            got = post(
-                http, url + prefix + PATHS[format], question(format, **params), headers={"x-api-key": name}
-            )
+            got = post(http, url + prefix + PATHS[format], question(format), headers={"x-api-key": name})
             assert (got.status, got.broken) == (200, fails), name
             assert got.body.endswith(body[-100:]) if fails and prefix else got.body == body, name
 

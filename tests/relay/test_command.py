@@ -71,6 +71,7 @@ def test_it_can_be_tried_with_no_key(http):
         (["--to", "azure"], "--to azure@URL"),
         (["--to", "openai@http://127.0.0.1:1#UNSET_VARIABLE"], "needs a key"),
         (["--to", "openai@http://127.0.0.1:1#HELD"], "STREAMKIT_TOKEN"),
+        (["--to", "gemini@http://127.0.0.1:1?key=abc"], "STREAMKIT_TOKEN"),
         (["--to", "openai@http://127.0.0.1:1", "--to", "groq@http://127.0.0.1:1"], "the same format"),
         (["--to", "sim", "--port", "99999"], "cannot listen"),
     ],

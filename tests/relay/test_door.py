@@ -153,6 +153,7 @@ def test_with_a_token_and_no_key_the_callers_key_goes_on(scripted, proxy, http):
         {"origin": "null"},
         {"sec-fetch-site": "same-site"},
         {"host": "page.test"},
+        {"host": "0.0.0.0"},
     ],
 )
 def test_a_web_page_is_refused(scripted, proxy, http, headers):

@@ -1,14 +1,16 @@
 """The table of what is done after each kind of cut, on the wire."""
 
 import json
+import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from tenacity import stop_after_attempt, wait_fixed
 
 from streamkit_engine import Retry, Timeouts
 from streamkit_engine.relay import silence
-from streamkit_engine.testing import Fault
+from streamkit_engine.testing import Fault, FaultKind
 from tests.relay.support import PATHS, chat, decoded, events_in, post, question, sse, stream, until
 
 CHAT = PATHS["openai"]
@@ -330,3 +332,36 @@ def test_a_continuation_must_go_on_with_the_whitespace_that_was_shown(scripted, 
     )
     got = post(http, proxy(("vllm", provider.url), resume="prefill").url + CHAT, question("openai"))
     assert decoded("openai", got.body).text == LONG + "Yes" and not got.broken
+
+
+def test_a_refused_continuation_is_not_blamed_on_the_caller(scripted, proxy, http):
+    provider = scripted(stream(sse(chat(LONG))), stream(b"{}", head="400 No prefill"))
+    got = post(http, proxy(("vllm", provider.url), resume="prefill").url + CHAT, question("openai"))
+    assert got.broken and decoded("openai", got.body).error.retryable and len(provider.seen) == 2
+
+
+def test_a_rate_limit_is_found_and_costs_no_attempts(simulator, proxy, http):
+    sim = simulator(request_limit=24, tokens=2)
+    url = proxy(("openai", sim.url), retry=Retry(stop=stop_after_attempt(3))).url + CHAT
+    with ThreadPoolExecutor(30) as threads:
+        got = list(threads.map(lambda n: post(http, url, question("openai", str(n))), range(30)))
+    assert [decoded("openai", each.body).text for each in got] == [sim.answer(str(n)) for n in range(30)]
+
+
+def test_odd_tool_fragments_pass_as_they_are(simulator, proxy, http):
+    sim = simulator(tool_steps=1, faults=lambda request: request.prompt)
+    url = proxy(("openai", sim.url)).url
+
+    def shape(base, quirk):
+        body = post(http, base + CHAT, question("openai", quirk, tools=TOOLS["openai"])).body
+        return re.sub(rb'"(id|obfuscation|created)":[^,}]+', b"", body)
+
+    for quirk in (kind.value for kind in FaultKind if kind.startswith("tool_")):
+        assert shape(url, quirk) == shape(f"{url}/whole", quirk) == shape(sim.url, quirk)
+
+
+def test_a_restart_is_joined_where_every_event_has_a_finish_reason(scripted, proxy, http):
+    events = [chat(each, finish="stop") for each in "abcde"]
+    provider = scripted(stream(sse(*events[:4]), cut=True), stream(sse(*events, b"[DONE]")))
+    got = post(http, proxy(("openai", provider.url)).url + CHAT, question("openai"))
+    assert decoded("openai", got.body).text == "abcde" and not got.broken

@@ -30,12 +30,12 @@ def first_attempt_fails(request):
     kind = request.prompt.partition("|")[0]
     if request.attempt > 1 and kind not in QUIRKS:
         return None
-    return Fault(kind, after=12) if kind in FAULTS else None
+    return Fault(kind, after=4) if kind in FAULTS else None
 
 
 @pytest.fixture
 def sim(simulator):
-    return simulator(tokens=16, faults=first_attempt_fails)
+    return simulator(tokens=6, faults=first_attempt_fails)
 
 
 def run_sync(jobs, clients):
@@ -49,7 +49,7 @@ def run_sync(jobs, clients):
             return None
 
     programs |= {(program, url): program(url, clients(url)) for program, url in {job[:2] for job in jobs}}
-    with ThreadPoolExecutor(32) as threads:
+    with ThreadPoolExecutor(64) as threads:
         return list(threads.map(one, jobs))
 
 
@@ -57,7 +57,7 @@ def run_async(jobs, clients):
     async def run():
         made = {url: clients(url) for url in {job[1] for job in jobs}}
         programs = {(program, url): program(url, made[url]) for program, url in {job[:2] for job in jobs}}
-        room = asyncio.Semaphore(32)
+        room = asyncio.Semaphore(64)
 
         async def one(program, url, prompt, params):
             async with room:

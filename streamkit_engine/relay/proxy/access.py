@@ -10,8 +10,9 @@ from ...errors import ConfigError
 from ..call import KEY_HEADERS, Headers, header
 
 TOKEN_HEADER = "x-streamkit-token"
-# Names that no page's author can point at this machine, as they can a domain of their own.
-_OWN_HOST = re.compile(r"(([\w-]+\.)*localhost|host\.docker\.internal|[\d.]+|\[[\da-f:.]+\])(:\d+)?", re.I)
+# Names that no page's author can point at this machine, as they can a domain of their own. To 0.0.0.0 a
+# browser may not say that a page is asking.
+_OWN_HOST = re.compile(r"(([\w-]+\.)*localhost|host\.docker\.internal|127\.[\d.]+|\[::1\])(:\d+)?", re.I)
 
 
 class Denied(Exception):
@@ -32,7 +33,7 @@ class Guard:
         if header(headers, "origin") is not None or header(headers, "sec-fetch-site") not in (None, "none"):
             raise Denied(403, "a web page may not use it")
         if not (self._digest or _OWN_HOST.fullmatch(header(headers, "host") or "localhost")):
-            raise Denied(403, "call it by localhost or an IP address, or set STREAMKIT_TOKEN")
+            raise Denied(403, "call it by localhost or 127.0.0.1, or set STREAMKIT_TOKEN")
 
     def admit(self, headers: Headers, query: str) -> tuple[Headers, str]:
         """The headers and the query without the token, which may stand wherever a key can."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, parse_qsl, urlsplit
 
 from ...adapters.formats.dialect import Dialect
 from ...errors import ConfigError
@@ -12,6 +12,7 @@ from ...providers.presets import PRESETS
 from ..call import ANTHROPIC, CHAT, GEMINI, KEY_HEADERS, RESPONSES, Headers, Target
 
 _VERSION = re.compile(r"/(v\d\w*|beta)$")
+_NAMES_A_KEY = re.compile(r"key|token|secret|sig|code", re.IGNORECASE)
 _UNVERSIONED = "/chat/completions", "/responses", "/models", "/embeddings"
 
 
@@ -49,6 +50,12 @@ def _is_at(url: str, port: int) -> bool:
     )
 
 
+def _secret(url: SplitResult, key: str | None) -> str:
+    """A key may also be written into the address."""
+    in_query = (value for name, value in parse_qsl(url.query) if _NAMES_A_KEY.search(name))
+    return key or url.password or url.username or next(in_query, "")
+
+
 @dataclass(repr=False)
 class Upstream:
     """The members of one preset, which make a pool."""
@@ -63,7 +70,7 @@ class Upstream:
 
     @property
     def holds_a_key(self) -> bool:
-        return any(key or url.password for url, key in self.members)
+        return any(_secret(url, key) for url, key in self.members)
 
     def targets(self, path: str, query: str, headers: Headers, dialect: Dialect | None) -> list[Target]:
         """Once any member has a key of its own, the caller's goes to none."""
@@ -75,7 +82,9 @@ class Upstream:
             whole_query = "&".join(filter(None, (query, base.query)))
             url = base._replace(path=self._path(base.path, path), query=whole_query).geturl()
             targets.append(
-                Target(url, [*headers, self._key_header(key, dialect)] if key else headers, key or "")
+                Target(
+                    url, [*headers, self._key_header(key, dialect)] if key else headers, _secret(base, key)
+                )
             )
         return targets
 

@@ -54,14 +54,14 @@ _parse = msgspec.json.Decoder(_Delta).decode_lines
 class _Rewriter(Rewriter):
     def __init__(self, shown: Sequence[Event], last: Event, carried: int | None) -> None:
         super().__init__(shown, last, carried)
-        self._response: Event = next((each["response"] for each in shown if each["type"] == _OPENING), {})
-        added = (each for each in shown if each["type"] == _ITEMS[0])
-        self._ids = {each.get("output_index"): each["item"].get("id") for each in added}
+        self._response: Event = next(iter(objects([each.get("response") for each in shown])), {})
+        added = (each for each in shown if each.get("type") == _ITEMS[0])
+        self._ids = {str(each.get("output_index")): lookup(each, "item.id") for each in added}
         self._numbers = count(_sequence(last) + 1)
 
     def align(self, event: Event) -> list[Event]:
         # By position, since some gateways change every id from event to event.
-        known = self._ids.get(event.get("output_index"))
+        known = self._ids.get(str(event.get("output_index")))
         self._rename(event, "item_id", known)
         self._rename(event.get("item"), "id", known)
         response = event.get("response")
@@ -70,7 +70,7 @@ class _Rewriter(Rewriter):
             if "created_at" in self._response:
                 response["created_at"] = self._response["created_at"]
             for index, item in enumerate(objects(response.get("output"))):
-                self._rename(item, "id", self._ids.get(index))
+                self._rename(item, "id", self._ids.get(str(index)))
         return [event]
 
     def _rename(self, holder: Any, key: str, known: Any) -> None:
