@@ -6,11 +6,13 @@ import importlib.metadata
 import logging
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from typing import Any
 
 from streamkit_engine import Client, Timeouts, open_stream
 from streamkit_engine.testing import Fault
 
+from . import gateways
 from .clients import chat_text, pydantic_text
 from .measure import table
 from .server import Server
@@ -51,6 +53,13 @@ reason. "Error" is an exception, which a loop of the caller's own could retry.
   stream_timeout={TIMEOUT})`.
 - LiteLLM, continuing: also `enable_mid_stream_fallback_continuation`, and a fallback to a second deployment
   that declares `supports_assistant_prefill`. The model must continue a prefill, as the simulator does.
+
+The second table is of that same openai program, with only its base URL changed.
+
+- Our proxy: `--to openai`, whose answers cannot be continued, or `--to llamacpp`, whose can;
+  `--first-chunk-timeout {TIMEOUT} --idle-timeout {TIMEOUT}`.
+- LiteLLM's proxy: the router's settings as above, and a fallback to a second deployment.
+- smg: its default retries, and `--request-timeout-secs {TIMEOUT}`.
 """
 
 Ask = Callable[[str], Awaitable[str]]
@@ -79,7 +88,7 @@ def streamkit(url: str, preset: str) -> Ask:
 def openai(url: str) -> Ask:
     from openai import AsyncOpenAI
 
-    sdk = AsyncOpenAI(base_url=f"{url}/v1", api_key="k", max_retries=ATTEMPTS - 1, timeout=TIMEOUT)
+    sdk = AsyncOpenAI(base_url=f"{url}/v1", api_key=gateways.KEY, max_retries=ATTEMPTS - 1, timeout=TIMEOUT)
 
     async def ask(prompt: str) -> str:
         async with sdk.chat.completions.stream(model="m", messages=_messages(prompt)) as stream:
@@ -150,9 +159,8 @@ async def outcome(ask: Ask, prompt: str, answer: str) -> str:
     return "**doubled**" if text.endswith(answer) else "**wrong**"
 
 
-async def compare(server: Server, faults: list[str]) -> bool:
-    url = server.url
-    tools = {
+def libraries(url: str) -> dict[str, Ask]:
+    return {
         "streamkit, OpenAI": streamkit(url, "openai"),
         "streamkit, Anthropic": streamkit(url, "anthropic"),
         "openai": openai(url),
@@ -161,6 +169,32 @@ async def compare(server: Server, faults: list[str]) -> bool:
         "LiteLLM": litellm(url, continuing=False),
         "LiteLLM, continuing": litellm(url, continuing=True),
     }
+
+
+def through_gateways(url: str, stack: ExitStack) -> dict[str, Ask]:
+    limits = "--first-chunk-timeout", str(TIMEOUT), "--idle-timeout", str(TIMEOUT)
+    restarting, continuing = (
+        stack.enter_context(gateways.streamkit("--to", f"{preset}@{url}", *limits)).url
+        for preset in ("openai", "llamacpp")
+    )
+    urls = {"Our proxy, whole": f"{restarting}/whole", "Our proxy, live": restarting}
+    urls["Our proxy, live, continuing"] = continuing
+    if gateways.is_installed("litellm"):
+        settings = {"num_retries": ATTEMPTS - 1, "timeout": TIMEOUT, "stream_timeout": TIMEOUT}
+        rival = gateways.litellm(url, **settings, fallbacks=[{"m": ["spare"]}])
+        urls["LiteLLM's proxy"] = stack.enter_context(rival).url
+    if gateways.is_installed("smg"):
+        urls["smg"] = stack.enter_context(gateways.smg(url, "--request-timeout-secs", str(TIMEOUT))).url
+    return {name: openai(each) for name, each in urls.items()}
+
+
+def is_sound(fault: str, name: str, cell: str) -> bool:
+    if name == "Our proxy, live" and fault != "None":
+        return cell in ("right", "error")
+    return cell == "right" or not (fault == "None" or name.startswith(("streamkit", "Our proxy")))
+
+
+async def compare(server: Server, faults: list[str], tools: dict[str, Ask]) -> bool:
     running = {}
     for ask in tools.values():
         await ask("warm-up")  # a late import would hold up the others, and use up their time limits
@@ -173,9 +207,7 @@ async def compare(server: Server, faults: list[str]) -> bool:
     totals = [f"{sum(cells[fault, name] == 'right' for fault in faults)} of {len(faults)}" for name in tools]
     rows = [[fault, *(cells[fault, name] for name in tools)] for fault in faults]
     table(["Fault", *tools], [*rows, ["Right", *totals]])
-    return all(
-        cell == "right" for (fault, name), cell in cells.items() if fault == "None" or "streamkit" in name
-    )
+    return all(is_sound(fault, name, cell) for (fault, name), cell in cells.items())
 
 
 def main() -> None:
@@ -184,11 +216,16 @@ def main() -> None:
     args = parser.parse_args()
     logging.disable()
     faults = ["None", "503", "Body ends cleanly mid-answer"] if args.quick else list(FAULTS)
-    with Server(tokens=40, faults=first_attempt_fails) as server:
-        sound = asyncio.run(compare(server, faults))
+    with Server(tokens=40, faults=first_attempt_fails) as server, ExitStack() as stack:
+        sound = asyncio.run(compare(server, faults, libraries(server.url)))
+        sound &= asyncio.run(compare(server, faults, through_gateways(server.url, stack)))
     print(SETTINGS)
     packages = "openai", "anthropic", "pydantic-ai-slim", "litellm"
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages))
+    print(
+        *(f"Gateway: {gateways.version(name)}" for name in ("litellm", "smg") if name.upper() in os.environ),
+        sep="\n",
+    )
     if not sound:
         raise SystemExit("streamkit failed a case, or a peer failed without a fault")
 

@@ -10,11 +10,13 @@ Name their programs in the variables SMG and LITELLM. A rival that is not named 
 
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
@@ -24,7 +26,10 @@ from typing import Any, NamedTuple
 
 import psutil
 
-_OFFLINE = {
+KEY = f"sk-{secrets.token_hex(32)}"
+"""What callers send. LiteLLM's proxy needs a strong key, and the others pass it on to the simulator."""
+_SETTINGS = {
+    "LITELLM_MASTER_KEY": KEY,
     "HF_HUB_OFFLINE": "1",
     "LITELLM_TELEMETRY_DISABLED": "true",
     **{
@@ -112,8 +117,11 @@ def _free_port() -> int:
 
 @contextmanager
 def _running(command: Sequence[str], port: int) -> Iterator[Gateway]:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the gateway would outlive the benchmark
-    environment = {name: value for name, value in os.environ.items() if name != "STREAMKIT_TOKEN"} | _OFFLINE
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(
+            signal.SIGTERM, signal.default_int_handler
+        )  # or the gateway would outlive the benchmark
+    environment = {name: value for name, value in os.environ.items() if name != "STREAMKIT_TOKEN"} | _SETTINGS
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True) as process,
@@ -134,7 +142,7 @@ def _running(command: Sequence[str], port: int) -> Iterator[Gateway]:
 def _answers(url: str) -> bool:
     """A gateway may listen before it knows of its upstream, so only an answer shows that it is ready."""
     body = json.dumps({"model": "m", "max_tokens": 1, "messages": [{"role": "user", "content": "warm-up"}]})
-    headers = {"content-type": "application/json", "authorization": "Bearer k"}
+    headers = {"content-type": "application/json", "authorization": f"Bearer {KEY}"}
     request = urllib.request.Request(f"{url}/v1/chat/completions", body.encode(), headers)
     try:
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=10).close()

@@ -60,7 +60,7 @@ class Caller(asyncio.Protocol):
         ]
         limit = {"max_tokens": 10_000} if format == "anthropic" else {}
         body = json.dumps({"model": "m", "stream": True, FORMATS[format].turns_field: turns, **limit})
-        head = "host: 127.0.0.1\r\nauthorization: Bearer k\r\ncontent-type: application/json"
+        head = f"host: 127.0.0.1\r\nauthorization: Bearer {gateways.KEY}\r\ncontent-type: application/json"
         self.ended, self.reads = asyncio.get_running_loop().create_future(), []
         self.asked_at = time.perf_counter()
         self.transport.write(
