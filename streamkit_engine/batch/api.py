@@ -14,7 +14,6 @@ from ..agents import Agent
 from ..errors import Aborted, BudgetExceeded, ConfigError
 from ..providers import Client
 from ..queue import Budget
-from ..runtime.collector import fewer_collections
 from ..runtime.json import snapshot
 from ..runtime.tasks import task_group
 from .estimate import Estimate
@@ -27,10 +26,11 @@ from .local import LocalRunner
 from .options import Options
 from .outputs.destinations import OutputFile, default_journal, open_output
 from .outputs.formats import Format
-from .outputs.spool import Spool
+from .outputs.shape import Fields
 from .report import Progress, Report
 from .results import Batch
 from .scratch import Scratch
+from .spool import Spool
 
 Location = str | os.PathLike[str]
 Price = Sequence[float]
@@ -226,9 +226,8 @@ class Call(Watcher):
     async def run(self, llm: Client | Agent | Sequence[Client | Agent], *, dry_run: bool) -> Batch | Estimate:
         async with AsyncExitStack() as stack:
             stack.enter_context(_in_pythons_words())
-            stack.enter_context(fewer_collections())
             asked = [await self._ready(each, stack) for each in (llm if isinstance(llm, Sequence) else [llm])]
-            runner, kept = LocalRunner(asked, self._options), Spool()
+            runner, kept = LocalRunner(asked, self._options), Spool[Fields]()
             job = self._job = self._make_job(runner, kept, stack.enter_context(ExitStack()))
             if self._abandoned:
                 job.abandon()
@@ -254,7 +253,7 @@ class Call(Watcher):
             return await stack.enter_async_context(asked.extended([], None))
         return asked
 
-    def _make_job(self, runner: LocalRunner, kept: Spool, stack: ExitStack) -> BatchRun:
+    def _make_job(self, runner: LocalRunner, kept: Spool[Fields], stack: ExitStack) -> BatchRun:
         given = self._given
         name, path = (each and os.fspath(each) for each in (given.get("output"), given.get("store")))
         format = Format.of(name or None, given.get("output_format"))

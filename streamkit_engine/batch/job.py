@@ -10,11 +10,10 @@
 
 import hashlib
 import os
-import tempfile
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing, nullcontext, suppress
 from typing import Any
 
 import anyio
@@ -24,6 +23,7 @@ import msgspec
 
 from ..errors import ConfigError, StreamkitError
 from ..journal import SQLiteJournal
+from ..runtime.collector import fewer_collections
 from ..runtime.json import encode
 from ..runtime.tasks import task_group
 from ..state import Status
@@ -34,11 +34,11 @@ from .manifest import Manifest
 from .options import Options
 from .outputs.destinations import OutputFile, OutputStream
 from .outputs.formats import Encoder, Format
-from .outputs.shape import Line, Shape
-from .outputs.spool import Spool
+from .outputs.shape import Fields, Line, Shape
 from .plan import Planner
 from .report import Progress, Report, Totals, counted
 from .runner import Runner
+from .spool import Spool
 
 MANIFEST_NOTE = "run/plan"
 _COMPLETE_NOTE = "run/complete"
@@ -77,7 +77,7 @@ class BatchRun:
         store: str | Callable[[str], str] | None,
         output: OutputFile | OutputStream | None,
         format: Format,
-        kept: Spool | None = None,
+        kept: Spool[Fields] | None = None,
     ) -> None:
         self._rows, self._runner, self._options, self._watcher = rows, runner, options, watcher
         self._store, self._output, self._format, self._kept = store, output, format, kept
@@ -88,8 +88,7 @@ class BatchRun:
         self._printer = output if isinstance(output, OutputStream) and not output.in_order else None
         """Set if rows are written as they finish, not in order at the end."""
         self._printed = bytearray()
-        self._contents = hashlib.sha256()
-        """A digest of all in the items that bears on an output file."""
+        self._planned_keys = hashlib.sha256()
         self._whole, self._reading = anyio.CancelScope(), anyio.CancelScope()
         self._started: float | None = None
         self._interrupts = self._pages = 0
@@ -147,7 +146,7 @@ class BatchRun:
 
     async def run(self) -> Report:
         report = self._report
-        with self._whole:
+        with self._whole, fewer_collections():
             try:
                 async with AsyncExitStack() as stack:
                     await self._prepare(stack, dry=False)
@@ -170,8 +169,9 @@ class BatchRun:
     async def _prepare(self, stack: AsyncExitStack, *, dry: bool) -> None:
         rows, runner, store, output = self._rows, self._runner, self._store, self._output
         await anyio.to_thread.run_sync(rows.check, anyio.from_thread.check_cancelled)
-        spool = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._manifest = manifest = Manifest(rows, spool, runner, self._options.samples or 1)
+        self._manifest = manifest = stack.enter_context(
+            closing(Manifest(rows, runner, self._options.samples or 1))
+        )
         self._planner = planner = Planner(manifest, runner, self._options, rows.params)
         if isinstance(output, OutputFile):
             output.check_before_journal()
@@ -201,9 +201,8 @@ class BatchRun:
 
     async def _plan(self, items: list[Item]) -> None:
         await self._planner.plan(items)
-        if isinstance(self._output, OutputFile):
-            self._contents.update(encode([(item.key, item.row.id, item.row.extra) for item in items]))
         listed = [(item.key or {"problem": self._problem(item)}, item.row.id) for item in items]
+        self._planned_keys.update(encode(listed))
         self._pages += 1
         await self._note({page_note(self._pages - 1): listed})
         if self._manifest.other_model and not self._model_noticed:
@@ -217,11 +216,11 @@ class BatchRun:
             plan = {"total": self._manifest.total, "pages": self._pages}
             await self._journal.write_notes({MANIFEST_NOTE: plan, **notes})
 
-    def _completion(self, output_digest: str | None) -> Any:
-        contents, prices = self._contents.hexdigest(), self._runner.pricing.prices.identity
-        return msgspec.json.encode(
-            [contents, self._format, self._options.samples, prices, output_digest]
-        ).decode()
+    def _completion(self, output_digest: str | None) -> str:
+        """All that bears on an output file."""
+        rows = self._planned_keys.hexdigest(), self._manifest.carried.hexdigest()
+        prices = self._runner.pricing.prices.identity
+        return encode([rows, self._format, self._options.samples, prices, output_digest]).decode()
 
     async def _is_complete(self) -> bool:
         """Every row is done, and the output already holds just these rows."""

@@ -15,10 +15,11 @@ from ..agents.answers import Output
 from ..chunks import NO_USAGE
 from ..errors import BudgetExceeded, ConfigError
 from ..journal import Claim, Entry, SQLiteJournal
+from ..journal.codec import fingerprint, stand_in
 from ..providers import Client
 from ..queue import Budget, Stream, StreamQueue
 from ..runtime.tasks import task_group
-from ..state import Status
+from ..state import Status, prompt_tokens
 from .asker import Asker
 from .cost import Pricing, Purse
 from .inputs.builder import Prompt
@@ -28,6 +29,7 @@ from .prices import Prices
 from .runner import TAILS, Activity, Feed, OnEnd, Results, Unstored
 
 _COST_CHECK = 0.1  # seconds
+_LONGEST_KEPT = 4000  # tokens; storing a longer request would cost more than sending it
 
 
 class LocalRunner:
@@ -48,6 +50,8 @@ class LocalRunner:
                 raise self.pricing.prices.unknown(name)
         self.unstored = Unstored()
         self.results: Results = self.unstored
+        self.keeps_requests = True
+        """If not, the journal has only their fingerprints, as it always has of long ones."""
         self.out_of_money = False
         self.fatal: BaseException | None = None
         self._lanes: list[_Lane] = []
@@ -142,8 +146,8 @@ class _Claims:
     """A `Journal` that need not ask the file about the keys that the plan found to be new."""
 
     def __init__(self, journal: SQLiteJournal) -> None:
-        self.new: dict[str, str | None] = {}
-        """Each with its request's fingerprint, where that is at hand."""
+        self.new: dict[str, str] = {}
+        """Each with its request's fingerprint."""
         self._journal = journal
 
     async def claim(self, claims: Sequence[Claim]) -> Sequence[Entry | None]:
@@ -212,15 +216,17 @@ class _Lane:
                     return
 
     async def _submit(self, item: Item) -> None:
-        asker, row, params, request = self._asker, item.row, item.params, None
-        if row.files:
-            # The journal gets the files' digests, and not their content.
-            request = asker.request(prompt_of(row, asker.model.name), params)
-            source = await asker.source_with_files(row, params)
-        else:
-            source = asker.source(row.prompt, params)
-        if self._claims and item.stage == Stage.NEW:
-            self._claims.new[item.key] = item.asked if params is row.params else None
+        asker, row, params = self._asker, item.row, item.params
+        source = await asker.source_with_files(row, params) if row.files else asker.source(row.prompt, params)
+        request = None
+        if self._claims:
+            asked = item.asked
+            if params is not row.params:  # a further sample has another seed
+                asked = fingerprint(asker.request(prompt_of(row, asker.model.name), params))
+            if not self._runner.keeps_requests or row.files or prompt_tokens(row.prompt) > _LONGEST_KEPT:
+                request = stand_in(asked)
+            if item.stage == Stage.NEW:
+                self._claims.new[item.key] = asked
         self.items[await self.queue.submit(source, id=item.key, request=request)] = item
 
     def _ended(self, stream: Stream) -> None:

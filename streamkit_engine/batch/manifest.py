@@ -11,12 +11,12 @@ A key is a stored format:
 """
 
 import hashlib
-import pickle
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import closing
+from itertools import product
 from queue import Queue
-from typing import IO, Any
+from typing import Any
 
 import anyio
 import anyio.lowlevel
@@ -25,13 +25,15 @@ import anyio.to_thread
 from ..agents.answers import check_for
 from ..agents.requested import requested_schemas
 from ..errors import ConfigError
-from ..journal.codec import encode, fingerprint
+from ..runtime.json import encode
 from ..runtime.tasks import Signal
+from .fingerprints import Fingerprints
 from .inputs import Row, Rows
 from .inputs.ids import HashTable
 from .inputs.records import BadRow
-from .items import Item, Stage, prompt_of
+from .items import Item, Stage
 from .runner import Runner
+from .spool import Spool
 
 _PAGE_ITEMS = 950
 _PAGE_CHARACTERS = 2**22
@@ -42,7 +44,7 @@ Planning = Callable[[list[Item]], Awaitable[None]]
 
 
 class Manifest:
-    def __init__(self, rows: Rows, spool: IO[bytes], runner: Runner, samples: int) -> None:
+    def __init__(self, rows: Rows, runner: Runner, samples: int) -> None:
         summary = rows.check()
         self._per_row = len(runner.models) * samples
         self.total = None if summary.count is None else summary.count * self._per_row
@@ -52,21 +54,31 @@ class Manifest:
         """The first few that rows ask for by their parameters."""
         self.other_model: str | None = None
         """The first model that a row names and the job does not have."""
-        self.count = 0
         self.stages = bytearray()
         """Of each item that is planned."""
         self.requests = hashlib.sha256()
         """A digest of what is asked."""
+        self.carried = hashlib.sha256()
+        """A digest of the rows' ids and columns."""
+        self.fingerprints = Fingerprints(runner)
         self.occurrences = HashTable()
         """Of each request, among the rows that have no id."""
-        self._rows, self._spool, self._runner, self._samples = rows, spool, runner, samples
+        self._rows, self._runner, self._samples = rows, runner, samples
+        self._spool: Spool[Item] = Spool()
         self._names = {
             name for model, _ in runner.models if model for name in (model, model.partition(":")[2])
         }
-        self._offsets: list[int] = []
         self._planned = 0
         self._ended = False
         self._changed = Signal()
+
+    def close(self) -> None:
+        self._spool.close()
+
+    @property
+    def count(self) -> int:
+        """The items that have been read."""
+        return len(self._spool)
 
     @property
     def finished_before(self) -> int:
@@ -99,7 +111,7 @@ class Manifest:
         size = 0
         for row in rows:
             page.append(row)
-            size += len(encode(row.extra)) + (len(row.prompt) if type(row.prompt) is str else 0)
+            size += self._digest_columns(row) + (len(row.prompt) if type(row.prompt) is str else 0)
             # Each file takes a while to digest, and an interrupt waits for the page.
             size += _PAGE_CHARACTERS // 20 if row.files else 0
             if len(page) * self._per_row >= _PAGE_ITEMS or size > _PAGE_CHARACTERS:
@@ -107,6 +119,15 @@ class Manifest:
                 page, size = [], 0
         if page:
             yield page
+
+    def _digest_columns(self, row: Row) -> int:
+        """Returns their size."""
+        try:
+            written = encode([row.id, row.extra])
+        except (TypeError, RecursionError) as error:
+            raise ConfigError(f"{self._rows.where(row.line)} has no JSON form: {error}") from None
+        self.carried.update(written)
+        return len(written)
 
     def _add(self, rows: list[Row]) -> bool:
         items: list[Item] = []
@@ -118,37 +139,31 @@ class Manifest:
                 self.other_model = self.other_model or row.model
         if items:
             self.requests.update(encode([item.key for item in items]))
-            self._offsets.append(self._dump(items))
-            self.count += len(items)
+            self._spool.add(items)
         return bool(items)
 
     def _expand(self, row: Row, items: list[Item]) -> None:
         """With the request in the key, a run with a mistyped model or parameter erases no answers."""
-        models = range(len(self._runner.models))
+        models, samples = range(len(self._runner.models)), range(1, self._samples + 1)
+        first = self.count + len(items)
         try:
-            requests = [] if row.problem else [self.fingerprint(row, model, row.params) for model in models]
+            asked = [] if row.problem else [self.fingerprints.of(row, model, row.params) for model in models]
             checked = not row.problem and self._note_schemas(row.params)
         except (ConfigError, BadRow) as error:
             if not self._rows.keep_going:
                 raise ConfigError(f"{self._rows.where(row.line)}: {error}") from None
             row.problem = str(error)
-        for model in models:
-            if not row.problem:
-                asked = requests[model]
-                key = f"{row.id}@{asked}" if row.id_given else f"{asked}-{self.occurrences.increment(asked)}"
-            for sample in range(1, self._samples + 1):
-                item = Item(self.count + len(items), row, model, sample)
-                if not row.problem:
-                    item.asked, item.key, item.checked = (
-                        asked,
-                        f"{key}#{sample}" if sample > 1 else key,
-                        checked,
-                    )
-                items.append(item)
-
-    def fingerprint(self, row: Row, model: int, params: dict[str, Any]) -> str:
-        prompt = prompt_of(row, self._runner.models[model].name)
-        return fingerprint(self._runner.request(model, prompt, params))
+        if row.problem:
+            items += [Item(first + n, row, *which) for n, which in enumerate(product(models, samples))]
+            return
+        for model, request in enumerate(asked):
+            key = (
+                f"{row.id}@{request}" if row.id_given else f"{request}-{self.occurrences.increment(request)}"
+            )
+            for sample in samples:
+                number = first + model * self._samples + sample - 1
+                own_key = f"{key}#{sample}" if sample > 1 else key
+                items.append(Item(number, row, model, sample, request, own_key, checked))
 
     def _note_schemas(self, params: dict[str, Any]) -> bool:
         """Returns whether the answer must fit any."""
@@ -157,27 +172,14 @@ class Manifest:
             self.schemas[check] = next(requested_schemas(params)).schema
         return bool(check or self._runner.output)
 
-    def _dump(self, items: list[Item]) -> int:
-        offset = self._spool.seek(0, 2)
-        try:
-            pickle.dump(items, self._spool)
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise ConfigError(f"a row holds a value that cannot be copied: {error}") from None
-        return offset
-
-    def _load(self, page: int) -> list[Item]:
-        self._spool.seek(self._offsets[page])
-        items: list[Item] = pickle.load(self._spool)
-        return items
-
     async def plan(self, plan: Planning) -> None:
-        """Planning the pages that have been read since the last call."""
-        while self._planned < len(self._offsets):
-            items = self._load(self._planned)
+        """Plan the pages that have been read since the last call."""
+        while self._planned < self._spool.page_count:
+            items = self._spool.page(self._planned)
             keys = [item.key for item in items]
             await plan(items)
             if keys != [item.key for item in items]:
-                self._offsets[self._planned] = self._dump(items)
+                self._spool.replace(self._planned, items)
             self.stages += bytes(item.stage for item in items)
             self._planned += 1
             self._changed.notify()
@@ -190,7 +192,7 @@ class Manifest:
                 await self._changed.wait()
                 continue
             await anyio.lowlevel.checkpoint()
-            items = self._load(page)
+            items = self._spool.page(page)
             for item in items:
                 item.stage = self.stages[item.number]
             page += 1

@@ -197,7 +197,7 @@ class Planner:
         if token_limits(row.params) != self._limits:  # it has a limit of its own
             return None
         params = {name: value for name, value in row.params.items() if name not in self._limits}
-        asked = self._manifest.fingerprint(row, item.model, params | limits)
+        asked = self._manifest.fingerprints.of(row, item.model, params | limits)
         if not row.id_given and asked in self._manifest.occurrences:  # that answer is another row's
             return None
         return item.key.replace(item.asked, asked)

@@ -9,9 +9,9 @@ from ..errors import ConfigError
 from .extras import frames_library
 from .inputs.datasets import Dataset, Frame
 from .outputs.arrow import Tables
-from .outputs.shape import Shape
-from .outputs.spool import Spool
+from .outputs.shape import Fields, Shape
 from .report import Report, Totals
+from .spool import Spool
 
 _LIBRARIES = ("pandas", "polars", "pyarrow")
 _ONLY_IF_SET = ("reasoning", "tool_calls", "refusal", "stitched", "sources", "unknown_outcomes", "logprobs")
@@ -25,7 +25,7 @@ class Batch(Sequence[dict[str, Any]]):
 
     def __init__(
         self,
-        spool: Spool,
+        spool: Spool[Fields],
         shape: Shape,
         report: Report,
         output: Output | None,
@@ -47,7 +47,7 @@ class Batch(Sequence[dict[str, Any]]):
     def __getitem__(self, index: slice) -> list[dict[str, Any]]: ...
     def __getitem__(self, index: int | slice) -> Any:
         chosen = range(len(self))[index]
-        return self._spool.row(chosen) if isinstance(chosen, int) else list(map(self._spool.row, chosen))
+        return self._spool.at(chosen) if isinstance(chosen, int) else list(map(self._spool.at, chosen))
 
     def __str__(self) -> str:
         causes = [

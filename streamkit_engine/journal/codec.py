@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import secrets
 from typing import Any, get_args
 
 import msgspec
@@ -16,6 +17,7 @@ from .folding import Snapshot
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 _decode_entries = msgspec.json.Decoder(list[Entry]).decode
 _decode_snapshot = msgspec.json.Decoder(Snapshot).decode
+_STANDS_FOR = "streamkit/fingerprint"
 _CHUNKS = {kind.__struct_config__.tag: kind for kind in get_args(Chunk)}
 
 
@@ -70,13 +72,43 @@ def _number(text: str) -> float:
 _decode_by_value = msgspec.json.Decoder(float_hook=_number).decode
 
 
-def fingerprint(request: Any) -> str:
-    """Equal for requests that mean the same: whatever the order of their keys, and with 1.0 for 1."""
+def _canonical(request: Any) -> bytes:
     try:
-        canonical = _encode_sorted(_decode_by_value(msgspec.json.encode(request)))
-    except UnicodeEncodeError:  # a lone surrogate, which only the standard library will escape
-        escaped = json.dumps(msgspec.to_builtins(request, enc_hook=str))
-        canonical = json.dumps(json.loads(escaped, parse_float=_number), sort_keys=True).encode()
+        return _encode_sorted(_decode_by_value(msgspec.json.encode(request)))
     except TypeError as error:
         raise JournalError(f"a stream's request must be JSON data: {error}") from error
-    return hashlib.blake2b(canonical, digest_size=12).hexdigest()
+
+
+def _digest(*parts: bytes) -> str:
+    return hashlib.blake2b(b"".join(parts), digest_size=12).hexdigest()
+
+
+def fingerprint(request: Any) -> str:
+    """Equal for requests that mean the same: whatever the order of their keys, and with 1.0 for 1."""
+    if type(request) is dict and len(request) == 1 and type(request.get(_STANDS_FOR)) is str:
+        return str(request[_STANDS_FOR])
+    try:
+        return _digest(_canonical(request))
+    except UnicodeEncodeError:  # a lone surrogate, which only the standard library will escape
+        escaped = json.dumps(msgspec.to_builtins(request, enc_hook=str))
+        return _digest(json.dumps(json.loads(escaped, parse_float=_number), sort_keys=True).encode())
+
+
+def stand_in(asked: str) -> Any:
+    """A request that has the fingerprint `asked`, to store in place of one whose text is not to be kept."""
+    return {_STANDS_FOR: asked}
+
+
+GAP = secrets.token_hex(16)
+"""A text that no request has by chance."""
+
+
+class Stencil:
+    """A request with `GAP` as one of its texts. Half a surrogate pair raises `UnicodeEncodeError`."""
+
+    def __init__(self, request: Any) -> None:
+        self._before, self._after = _canonical(request).split(_encode_sorted(GAP))
+
+    def fingerprint(self, text: str) -> str:
+        """That of the request with `text` in the gap."""
+        return _digest(self._before, _encode_sorted(text), self._after)

@@ -10,8 +10,8 @@ from typing import Any
 
 from ...runtime.json import dumps
 from ..extras import frames_library
-from .shape import Line, Shape
-from .spool import Spool
+from ..spool import Spool
+from .shape import Fields, Line, Shape
 
 _GROUP_ROWS = 20_000
 _GROUP_BYTES = 2**24
@@ -22,7 +22,9 @@ _ALWAYS_TEXT = ("status", "text", "reasoning", "finish_reason", "error", "model"
 class Tables:
     """The `columns` of the rows in a spool. `known` has the types of the input's columns."""
 
-    def __init__(self, spool: Spool, shape: Shape, columns: Sequence[str], known: Mapping[str, Any]) -> None:
+    def __init__(
+        self, spool: Spool[Fields], shape: Shape, columns: Sequence[str], known: Mapping[str, Any]
+    ) -> None:
         self._arrow = arrow = frames_library("pyarrow", "a table")
         self._refusals = (arrow.ArrowException, ValueError, TypeError, OverflowError)
         self._spool, self._shape, self._columns = spool, shape, columns
@@ -97,7 +99,8 @@ class Parquet:
     header = b""
 
     def __init__(self, shape: Shape, known: Mapping[str, Any]) -> None:
-        self._shape, self._known, self._spool = shape, known, Spool()
+        self._shape, self._known = shape, known
+        self._spool: Spool[Fields] = Spool()
 
     def encode(self, lines: Sequence[Line]) -> bytes:
         self._spool.add([line.fields for line in lines])

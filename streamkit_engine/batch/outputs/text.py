@@ -16,6 +16,14 @@ _FORMULA = re.compile(rf"[\t\r]|\s*(?!{_NUMBER}\Z)[=+\-@\uff1d\uff0b\uff0d\uff20
 _LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
 
 
+def _one_line(written: bytes) -> bytes:
+    if not written.isascii():
+        for raw, escaped in _LINE_BREAKS.items():
+            if raw[-1] in written:  # far quicker to look for than all of its bytes
+                written = written.replace(raw, escaped)
+    return written + b"\n"
+
+
 class JsonLines:
     header = b""
 
@@ -24,11 +32,7 @@ class JsonLines:
 
     def encode(self, lines: Sequence[Line]) -> bytes:
         rows = map(self._rewrite, lines) if self._rewrite else [line.fields for line in lines]
-        data = b"".join([encode(row) + b"\n" for row in rows])
-        if not data.isascii():
-            for raw, escaped in _LINE_BREAKS.items():
-                data = data.replace(raw, escaped)
-        return data
+        return b"".join([_one_line(encode(row)) for row in rows])
 
     def ending(self) -> Iterator[bytes]:
         return iter(())
