@@ -1,8 +1,7 @@
 """`streamkit bench` beside aiperf: how many tokens a second each times rightly from one core.
 
 The simulator's pacing is known. Each tool gets a rising rate of requests until one of its medians is over 5%
-off, or it fails to send 95% of the rate, twice running. With `--batch-reads` we do not report the
-time between tokens, so that row is judged on three medians.
+off, or it fails to send 95% of the rate, twice running.
 
 All of a tool's processes share one core, and the simulator has another, so this needs Linux and an idle
 machine. Install aiperf in an environment of its own and pass `--aiperf`. It downloads GPT-2's tokenizer.
@@ -29,7 +28,7 @@ EXPECTED = [1000 * seconds for seconds in (FIRST, GAP, GAP, FIRST + (TOKENS - 1)
 MEASURES = ["First token", "Per output token", "Between tokens", "Whole reply"]
 RATES = [10, 40, 65, 80, 100, 150, 200, 225, 250, 300, 350, 400, 450, 500, 600]
 
-Medians = list[float | None]
+Medians = list[float]
 """In milliseconds, one for each of `MEASURES`."""
 Tool = Callable[[str, int, int], Medians]
 """It is given a URL, a rate and a number of requests."""
@@ -43,13 +42,13 @@ def on_one_core(*command: object) -> str:
     return ran.stdout
 
 
-def streamkit(url: str, rate: int, requests: int, *flags: str) -> Medians:
+def streamkit(url: str, rate: int, requests: int) -> Medians:
     options = f"--model vllm:m --base-url {url} --rate {rate} --requests {requests} --json -"
     options += f" --input-tokens {INPUT} --output-tokens {TOKENS}"
-    printed = on_one_core(sys.executable, "-m", "streamkit_engine", "bench", *options.split(), *flags)
+    printed = on_one_core(sys.executable, "-m", "streamkit_engine", "bench", *options.split())
     (level,) = json.loads(printed)["levels"]
     names = "time_to_first_token", "time_per_output_token", "time_between_tokens", "latency"
-    return [level[name] and 1000 * level[name]["p50"] for name in names]
+    return [1000 * level[name]["p50"] for name in names]
 
 
 def aiperf(program: str, url: str, rate: int, requests: int) -> Medians:
@@ -73,14 +72,12 @@ def trial(name: str, tool: Tool, rate: int, seconds: int) -> tuple[bool, list[st
         times = [request.time for request in server.requests][-rate * seconds :]
         behind = server.statistics().max_lag
     sent = (len(times) - 1) / (times[-1] - times[0])
-    errors = [
-        abs(found / right - 1) for found, right in zip(medians, EXPECTED, strict=True) if found is not None
-    ]
+    errors = [abs(found / right - 1) for found, right in zip(medians, EXPECTED, strict=True)]
     is_right = max(errors) <= 0.05 and sent >= 0.95 * rate
     figures = [
         f"{rate * TOKENS:,}",
         f"{sent * TOKENS:,.0f}",
-        *("-" if median is None else f"{median:,.1f}" for median in medians),
+        *(f"{median:,.1f}" for median in medians),
     ]
     return is_right, [name, *figures, "yes" if is_right else "no", f"{behind * 1000:.0f}"]
 
@@ -88,14 +85,11 @@ def trial(name: str, tool: Tool, rate: int, seconds: int) -> tuple[bool, list[st
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--aiperf", default=shutil.which("aiperf"), metavar="PROGRAM")
-    parser.add_argument("--only", choices=["streamkit", "batched", "aiperf"])
+    parser.add_argument("--only", choices=["streamkit", "aiperf"])
     parser.add_argument("--rates", type=int, nargs="+", default=RATES, help="requests a second")
     parser.add_argument("--quick", action="store_true")
     args = parser.parse_args()
-    tools: dict[str, Tool] = {
-        "streamkit": streamkit,
-        "batched": lambda *load: streamkit(*load, "--batch-reads"),
-    }
+    tools: dict[str, Tool] = {"streamkit": streamkit}
     if args.aiperf:
         tools["aiperf"] = partial(aiperf, args.aiperf)
     else:
@@ -119,8 +113,7 @@ def main() -> None:
     table(["Tool", "Tokens/s asked", "sent", *medians, "Right", "Simulator's worst lag, ms"], rows())
     print("Most tokens/s timed rightly:", ", ".join(f"{name} {most:,}" for name, most in best.items()))
     if best.get("aiperf") and not (args.quick or args.only):
-        ours, batched = (best[name] / best["aiperf"] for name in ("streamkit", "batched"))
-        print(f"Times aiperf's: {ours:.1f}, and {batched:.1f} with --batch-reads. Target: at least 5.")
+        print(f"Times aiperf's: {best['streamkit'] / best['aiperf']:.1f}. Target: at least 5.")
 
 
 if __name__ == "__main__":

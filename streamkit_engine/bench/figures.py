@@ -65,6 +65,8 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     """The address of the last attempt."""
     cut: bool
     stalled: bool
+    batched: bool = False
+    """Its tokens after the first were read in batches, and so up to two ticks late."""
     error: str | None
     good: bool = False
     """It was done, and within all the targets."""
@@ -114,6 +116,8 @@ class Level(msgspec.Struct, frozen=True, kw_only=True):
     """Requests with a reply that broke off after it had begun, whether or not a retry mended it."""
     stalled: int
     """Requests with a reply that fell silent after it had begun."""
+    batched: int = 0
+    """Requests that were read in batches, and are left out of `time_between_tokens`."""
     errors: dict[str, int]
     retries: dict[str, int]
     answered_by: dict[str, int]

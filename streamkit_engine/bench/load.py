@@ -9,10 +9,10 @@ from time import perf_counter
 
 import anyio
 
-from ..providers import Client
 from ..queue import StreamQueue
 from ..runtime.tasks import task_group
 from .figures import Level, Load
+from .readers import Readers
 from .stopwatch import Stopwatch
 from .workload import Request
 
@@ -41,13 +41,17 @@ class Schedule:
         return itertools.islice(in_time, self.requests)
 
 
-async def run_level(llm: Client, schedule: Schedule, requests: Iterator[Request], watch: Stopwatch) -> Level:
+async def run_level(
+    readers: Readers, schedule: Schedule, requests: Iterator[Request], watch: Stopwatch
+) -> Level:
     """The requests that are running when the schedule ends are waited for, and counted."""
     queue = StreamQueue(schedule.load.concurrency, on_done=watch.on_end, on_error=watch.on_end)
 
     def send(due: float) -> None:
         request = next(requests)
-        watch.follow(queue.enqueue(llm.source(request.turns, **request.params)), request, due)
+        llm = readers.choose(request, watch)
+        stream = queue.enqueue(llm.source(request.turns, **request.params))
+        watch.follow(stream, request, due, batched=llm is readers.batched)
 
     async with task_group() as tasks:
         tasks.start_soon(watch.watch_own_lag)

@@ -1,12 +1,13 @@
 """Measure one endpoint: calibrate, and then warm up and measure at each load."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from random import Random
 
-from ..providers import Client
 from .figures import Level, Load, Measurement, Record, Targets
 from .load import Schedule, run_level
+from .readers import Readers
 from .search import next_rate
 from .stopwatch import Stopwatch
 from .workload import Workload
@@ -26,20 +27,18 @@ class Procedure:
     search_for_share: float | None = None
     """Search, from the first load, for the highest rate at which this share of the requests is good."""
     stall_after: float = 5.0
-    batch_reads: bool = False
-    """It must agree with the client's option of that name."""
 
 
 class Session:
     """Its attributes can be read while it runs, and hold the finished levels after a cancellation."""
 
     def __init__(
-        self, llm: Client, workload: Workload, procedure: Procedure, base_url: str | None = None
+        self, readers: Readers, workload: Workload, procedure: Procedure, base_url: str | None = None
     ) -> None:
-        self.llm = llm
+        self.readers, self.llm = readers, readers.close
         self.workload = workload
         self.procedure = procedure
-        self.measurement = Measurement(model=llm.model, base_url=base_url)
+        self.measurement = Measurement(model=self.llm.model, base_url=base_url)
         self.records: list[list[Record]] = []
         """For each finished level."""
         self.activity = "calibrating"
@@ -48,9 +47,9 @@ class Session:
         self._sent = 0
 
     async def run(self, on_level: Callable[[Level], None]) -> None:
-        """Opens the client. An error that every request would meet ends the session early."""
+        """Opens the clients. An error that every request would meet ends the session early."""
         measurement, procedure = self.measurement, self.procedure
-        async with self.llm:
+        async with self.llm, self.readers.batched or nullcontext():
             measurement.calibration = await self.workload.calibrate(self.llm)
             for load in self._search() if procedure.search_for_share else procedure.loads:
                 if procedure.warmup:
@@ -72,10 +71,8 @@ class Session:
         arrivals = Random(f"{self.workload.seed} {label} arrivals") if self.procedure.poisson else None
         requests = self.workload.requests(label, self.measurement.calibration, self._sent)
         self.activity = activity
-        self.watch = Stopwatch(
-            load, self.procedure.targets, self.procedure.stall_after, batched=self.procedure.batch_reads
-        )
-        level = await run_level(self.llm, Schedule(load, count, duration, arrivals), requests, self.watch)
+        self.watch = Stopwatch(load, self.procedure.targets, self.procedure.stall_after)
+        level = await run_level(self.readers, Schedule(load, count, duration, arrivals), requests, self.watch)
         self._sent += level.requests
         return level, self.watch.records
 

@@ -21,12 +21,13 @@ _TOKENS = frozenset({Text, Reasoning, ToolCallDelta})
 _HEARTBEAT = 0.02
 _BUSY = 0.85
 _LATE = 0.005
+_WEIGHT = 0.1  # of the latest reply in a moving mean
 
 
 class Stopwatch:
     """Its moments are those of `perf_counter`."""
 
-    def __init__(self, load: Load, targets: Targets, stall_after: float, *, batched: bool = False) -> None:
+    def __init__(self, load: Load, targets: Targets, stall_after: float) -> None:
         self.load = load
         self.records: list[Record] = []
         self.errors: Counter[str] = Counter()
@@ -34,9 +35,11 @@ class Stopwatch:
         self.stopped = False
         self.one_ended = Signal()
         self.began = perf_counter()
+        self.usual_reply: float | None = None
+        """The seconds from first token to last, as a moving mean of the replies that were read closely."""
         self._targets = targets
         self._stall_after = stall_after
-        self._batched = batched
+        self._batched: set[Stream] = set()
         self._cpu_before = thread_time()
         self._to_epoch = time.time() - self.began
         self._requests: dict[Stream, tuple[int, Request, float, list[float]]] = {}
@@ -50,7 +53,11 @@ class Stopwatch:
     def running(self) -> int:
         return len(self._requests)
 
-    def follow(self, stream: Stream, request: Request, due: float) -> None:
+    @property
+    def running_closely(self) -> int:
+        return len(self._requests) - len(self._batched)
+
+    def follow(self, stream: Stream, request: Request, due: float, *, batched: bool = False) -> None:
         arrivals: list[float] = []
 
         def note_arrivals(stream: Stream, chunks: list[Chunk]) -> None:
@@ -60,6 +67,8 @@ class Stopwatch:
                     arrivals.append(perf_counter())
 
         stream.listeners += (note_arrivals,)
+        if batched:
+            self._batched.add(stream)
         self.sent += 1
         self._requests[stream] = self.sent, request, due, arrivals
 
@@ -69,8 +78,13 @@ class Stopwatch:
         if self.load.concurrency and stream.timings.started is not None:
             started = ended - (anyio.current_time() - stream.timings.started)
         history = stream.history
-        if not self._batched:  # or they would be the gaps between our reads
+        batched = stream in self._batched
+        self._batched.discard(stream)
+        if arrivals and not batched:  # or they would be the gaps between our reads
             self._gaps.extend(map(sub, arrivals[1:], arrivals))
+            lasted = arrivals[-1] - arrivals[0]
+            usual = lasted if self.usual_reply is None else self.usual_reply
+            self.usual_reply = usual + (lasted - usual) * _WEIGHT
         silence = self._longest_silence([*arrivals, ended], history)
         broken = {each.outcome for each in history if each.first_chunk} - {"done", "stopped", "total timeout"}
         last = history[-1] if history else AttemptRecord(0, 0)
@@ -97,6 +111,7 @@ class Stopwatch:
             endpoint=last.endpoint,
             cut=bool(broken - {"idle timeout"}),
             stalled="idle timeout" in broken or (silence or 0) > self._stall_after,
+            batched=batched,
             error=str(stream.error) if stream.error else None,
         )
         record.good = self._targets.met_by(record)
@@ -152,6 +167,7 @@ class Stopwatch:
             good_share=good / len(records) if self._targets else None,
             cut=sum(record.cut for record in records),
             stalled=sum(record.stalled for record in records),
+            batched=sum(record.batched for record in records),
             errors=dict(self.errors),
             retries=statistics.retries,
             answered_by=statistics.answered_by,

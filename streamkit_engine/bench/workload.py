@@ -26,7 +26,7 @@ MOST_TOKENS = 10_000_000
 _PROSE = """area army baby back ball band bank base bill body book call card care case city club cost date
 deal door duty east edge face fact farm fear file film fire fish food foot form fund game girl goal gold hair
 half hall hand head help hill home hope hour idea kind king lady land life line list look loss love mark mind
-move name need news note page pain pair park part past path procedure play post race rain rate rest rise risk
+move name need news note page pain pair park part past path plan play post race rain rate rest rise risk
 road rock role room rule sale seat shop show side sign site size skin song sort star step task team term test
 text time tour town tree turn type unit user view wall week west wife wind wine wood word work year"""
 _WORDS = [f" {word}" for word in _PROSE.split()]

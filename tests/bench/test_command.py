@@ -86,7 +86,7 @@ def test_a_refused_benchmark_leaves_no_file(simulator, capsys, tmp_path):
 
 @pytest.mark.parametrize(("cpu", "advice"), [(0.01, "the machine is busy"), (0.95, "split the load")])
 def test_a_late_client_is_told_whether_it_or_the_machine_is_busy(cpu, advice):
-    quiet = {"answered_by": {}, "retries": {}, "errors": {}, "first_error": None, "time_between_tokens": None}
+    quiet = {"answered_by": {}, "retries": {}, "errors": {}, "first_error": None, "batched": 0}
     level = SimpleNamespace(client_is_bottleneck=True, client_cpu=cpu, client_lag=0.008, **quiet)
     assert advice in next(level_notes(level, simulated=False))
 
@@ -130,11 +130,12 @@ def test_lengths_that_were_not_met_are_named(simulator, capsys, monkeypatch):
 def test_the_json_holds_a_command_that_repeats_the_run(simulator, capsys):
     sim = simulator(tokens=2)
     drawn = ["--input-tokens", "200~50", "--output-tokens", "1-9", "--param", "temperature=0.5"]
+    drawn += ["--finish-reason", "over=stop", "--no-http2"]
     _, found, _ = figures(
         capsys, sim, *drawn, "--rate", "200,400", "--arrivals", "poisson", "--duration", "0.05"
     )
     first = [each for each in sent(sim) if each[1] != 16]
-    assert main(found["command"][1:]) == 0
+    assert main(found["command"][1:]) == 0 and "--no-http2" in found["command"]
     assert [each for each in sent(sim) if each[1] != 16] == sorted(first * 2) and len(set(first)) == len(
         first
     )
@@ -226,12 +227,16 @@ def test_compared_endpoints_get_the_same_requests_and_only_their_own_keys(
     assert "secret" not in written and f"#3  llamacpp:m at {other.url}" in written
 
 
-def test_batched_reads_report_no_gaps_between_tokens(simulator, capsys):
-    _, found, _ = figures(
-        capsys, simulator(tokens=5, tokens_per_second=100), "--batch-reads", "--requests", "2"
-    )
+@pytest.mark.parametrize(("limit", "batched"), [(256, range(2, 11)), (5, [0])])
+def test_in_a_crowd_of_long_replies_a_sample_is_timed_closely(simulator, capsys, monkeypatch, limit, batched):
+    for name, value in {"CROWD": 2, "SAMPLE": 0, "_LONG_REPLY": 60}.items():
+        monkeypatch.setattr(f"streamkit_engine.bench.readers.{name}", value)
+    sim = simulator(tokens=5, tokens_per_second=100)
+    load = ["--concurrency", "4", "--requests", "12", "--max-tokens", str(limit), "--rpm", "1e6"]
+    _, found, err = figures(capsys, sim, *load)
     (level,) = found["levels"]
-    assert level["time_between_tokens"] is None and level["time_per_output_token"]["p50"] > 0
+    assert (level["done"], level["time_between_tokens"]["mean"] > 0) == (12, True)
+    assert level["batched"] in batched and ("a sample of" in err) == bool(level["batched"])
 
 
 def test_a_pool_is_one_endpoint(simulator, capsys):

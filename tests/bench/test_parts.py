@@ -2,12 +2,14 @@ import itertools
 import statistics
 import time
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 
 from streamkit_engine import Client
 from streamkit_engine.bench.figures import Load, Targets
 from streamkit_engine.bench.load import Schedule, run_level
+from streamkit_engine.bench.readers import Readers
 from streamkit_engine.bench.search import MOST_LEVELS, next_rate
 from streamkit_engine.bench.session import Procedure, Session
 from streamkit_engine.bench.stopwatch import Stopwatch
@@ -71,14 +73,29 @@ async def test_at_a_rate_the_wait_for_a_late_client_is_counted(simulator):
 
     load = Load(rate=1000)
     async with Client("vllm:m", base_url=simulator(tokens=2).url) as llm:
-        level = await run_level(llm, Schedule(load, 3), requests(), Stopwatch(load, Targets(), 5))
+        level = await run_level(Readers(llm), Schedule(load, 3), requests(), Stopwatch(load, Targets(), 5))
     assert level.latency.p50 >= level.time_to_first_token.p50 >= 0.298
 
 
 @pytest.mark.anyio
 async def test_time_per_output_token_runs_from_the_first_token_to_the_last(simulator):
     llm = Client("vllm:m", base_url=simulator(tokens=5, tokens_per_second=50, first_token_delay=0.05).url)
-    session = Session(llm, Workload(0), Procedure(loads=[Load(1)], requests=1))
+    session = Session(Readers(llm), Workload(0), Procedure(loads=[Load(1)], requests=1))
     await session.run(lambda level: None)
     (level,) = session.measurement.levels
     assert level.time_per_output_token.mean == pytest.approx(level.time_between_tokens.mean)
+
+
+def test_made_up_prompts_have_as_many_words_as_were_asked_for():
+    requests = Workload(0, input_tokens=Length(5000, 5000)).requests("a", Calibration())
+    words = next(requests).turns.removeprefix("Notes:").splitlines()[0].split()
+    assert (len(words), set(map(len, words))) == (5000, {4})
+
+
+@pytest.mark.parametrize(
+    ("running", "closely", "usual_reply", "chosen"),
+    [(255, 255, 9, "close"), (256, 63, 9, "close"), (256, 64, 1, "close"), (256, 64, 2, "batched")],
+)
+def test_replies_are_batched_only_where_that_costs_little_accuracy(running, closely, usual_reply, chosen):
+    watch = SimpleNamespace(running=running, running_closely=closely, usual_reply=usual_reply)
+    assert Readers("close", "batched").choose(Request("Hello", {}), watch) == chosen

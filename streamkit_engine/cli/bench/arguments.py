@@ -9,6 +9,7 @@ from typing import Any
 
 from ...batch.inputs import FORMATS, Rows
 from ...bench.figures import Load, Targets
+from ...bench.readers import Readers
 from ...bench.session import Procedure, Session
 from ...bench.workload import Length, Workload
 from ...errors import ConfigError
@@ -70,7 +71,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--requests", **count, help="at each level (default: 5 rounds, or 10 seconds' worth)")
     add("--duration", **seconds, help="start requests for this long at each level")
     add("--warmup", **count, help="uncounted requests before each level")
-    add("--batch-reads", action="store_true", help="drive more load, but do not time the gaps between tokens")
     add("--seed", type=int, metavar="N", help="chooses prompts, lengths and arrivals (default: a new one)")
 
     group = parser.add_argument_group(
@@ -151,7 +151,6 @@ def make_sessions(args: argparse.Namespace) -> list[Session]:
         targets=Targets(args.max_ttft, args.max_tpot, args.max_latency),
         search_for_share=(args.good_share or 0.95) if args.find_rate else None,
         stall_after=args.stall_after or Procedure.stall_after,
-        batch_reads=args.batch_reads,
     )
     params = request_params(args)
     rows = list(Rows(args.input, format=args.input_format, params=params)) if args.input else []
@@ -168,10 +167,16 @@ def make_sessions(args: argparse.Namespace) -> list[Session]:
             args.output_tokens,
             args.shared_prefix or 0,
         )
-        llm = make_client(own, batch_reads=args.batch_reads, **key)
         addresses = ", ".join(_without_secrets(url.partition("#")[0]) for url in own.base_url)
-        sessions.append(Session(llm, workload, procedure, addresses or None))
+        sessions.append(Session(_readers(own, key), workload, procedure, addresses or None))
     return sessions
+
+
+def _readers(args: argparse.Namespace, key: dict[str, Any]) -> Readers:
+    close = make_client(args, batch_reads=False, **key)
+    if close.simulated:  # a second client would start a second simulator
+        return Readers(close)
+    return Readers(close, make_client(args, limits=close.limits, rpm=None, tpm=None, **key))
 
 
 def _compared(spec: str, args: argparse.Namespace) -> tuple[argparse.Namespace, dict[str, Any]]:
@@ -191,6 +196,8 @@ def command_line(args: argparse.Namespace) -> list[str]:
     """The command that repeats the run. It names keys by their variables, as the options do."""
     words = ["streamkit", "bench"]
     for name, value in vars(args).items():
+        if name == "http2" and value is False:
+            name, value = "no_http2", True
         if name in _NOT_REPEATED or value is None or value is False:
             continue
         option = f"--{name.replace('_', '-')}"
@@ -198,6 +205,8 @@ def command_line(args: argparse.Namespace) -> list[str]:
             value = ",".join(map(str, value))
         elif name in ("base_url", "fallback", "compare"):
             value = [_without_secrets(each) for each in value]
+        elif name == "finish_reason":
+            value = ["=".join(each) for each in value]
         elif name == "input" and value != "-":
             value = os.fsencode(value).decode(errors="replace")
         for each in value if isinstance(value, list) else [value]:

@@ -85,13 +85,13 @@ def level_notes(level: Level, *, simulated: bool) -> Iterator[str]:
             yield f"{kind}: " + ", ".join(f"{count} {cause}" for cause, count in counts.items())
     if level.first_error:
         yield f"{'stopped' if level.stopped else 'first error'}: {level.first_error}"
+    if level.batched:
+        yield f"the time between tokens is that of a sample of {level.requests - level.batched:,} requests"
     if level.client_is_bottleneck:
         if simulated:
             cure = "run `streamkit simulate` in its own process"
         elif level.client_cpu < _MOSTLY_IDLE:
             cure = "the machine is busy with other work, so measure from a quieter one"
-        elif level.time_between_tokens:
-            cure = "add --batch-reads, or split the load between processes"
         else:
             cure = "split the load between processes"
         yield (
