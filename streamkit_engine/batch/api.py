@@ -1,12 +1,14 @@
 """`run_batch`: a job from Python. `SyncClient.map` is the same, with a view of its progress."""
 
 import difflib
+import inspect
 import os
 import re
 import warnings
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
-from typing import Any, Literal, TypedDict, overload
+from numbers import Integral, Real
+from typing import Any, Literal, Self, TypedDict, overload
 
 import anyio
 
@@ -20,11 +22,12 @@ from .estimate import Estimate
 from .inputs import Rows
 from .inputs.datasets import as_dataset
 from .inputs.params import CONVERTERS
+from .inputs.records import shown
 from .inputs.template import read_template
 from .job import BatchRun, Watcher
 from .local import LocalRunner
 from .options import Options
-from .outputs.destinations import OutputFile, default_journal, open_output
+from .outputs.destinations import OutputFile, OutputStream, default_journal, open_output
 from .outputs.formats import Format
 from .outputs.shape import Fields
 from .report import Progress, Report
@@ -38,6 +41,16 @@ Price = Sequence[float]
 _PROGRESS_EVERY = 0.2  # seconds
 _SWITCHES = {"--keep-going": "keep_going=True", "--overwrite": "overwrite=True", "--template-file": "a Path"}
 _OPTION = re.compile(r"(?<![\w'\"-])(?<!= or )--[a-z-]+")
+_KINDS: dict[str, tuple[Any, str]] = {
+    "template": (str | os.PathLike, "text with {columns}, or a Path"),
+    "system": (str | list, "text"),
+    "params": (Mapping, "a dict"),
+    "tools": (Iterable, "a list"),
+    "limit": (Integral, "a whole number"),
+    "concurrency": (Integral, "a whole number"),
+    "max_cost": (Real, "a number of dollars"),
+    "budget": (Budget, "a Budget"),
+}
 _ADVICE = re.compile(r"(?<=[Pp]ass )--(send|carry|other-answers) (\w+)|(?<=or )--(carry) (\w+)")
 
 
@@ -120,10 +133,8 @@ async def run_batch(
         on_progress: Called with a `Progress` five times a second.
         params: Request parameters for every row. Any other keyword, such as `max_tokens`, is one too.
     """
-    call = Call(rows, options)
-    result = await call.run(llm, dry_run=dry_run)
-    call.warn()
-    return result
+    with Call(rows, options) as call:
+        return await call.run(llm, dry_run=dry_run)
 
 
 @contextmanager
@@ -148,13 +159,35 @@ def _respelt(message: str) -> str:
     return _OPTION.sub(alone, _ADVICE.sub(with_value, message))
 
 
-def _refuse_near_misses(params: Iterable[str]) -> None:
+def _refuse_misplaced(params: Iterable[str]) -> None:
     """An unknown keyword goes to the provider, and some providers ignore what they do not know."""
+    options = [*BatchOptions.__annotations__, "dry_run"]
     for name in params:
-        options = [*BatchOptions.__annotations__, "dry_run"]
+        if name in CONVERTERS:
+            continue
+        for owner in Client, Agent:
+            if name in inspect.signature(owner).parameters:
+                raise ConfigError(f"{name} is an option of the {owner.__name__}. To send it, use params=")
         meant = ["output_type"] if name == "schema" else difflib.get_close_matches(name, options, 1, 0.85)
-        if meant and name not in CONVERTERS:
+        if meant:
             raise ConfigError(f"there is no option {name}; did you mean {meant[0]}? To send it, use params=")
+
+
+def _refuse_unusable(given: Mapping[str, Any], path: str | None) -> None:
+    if path == "-" or "://" in str(given.get("store")):
+        raise ConfigError("standard input and Redis are for `streamkit run`; here, name a file")
+    if isinstance(given.get("store"), bool):
+        raise ConfigError("store is a journal's path; the provider's own goes in params={'store': ...}")
+    for name, (kinds, words) in _KINDS.items():
+        if name in given and not isinstance(given[name], kinds):
+            raise ConfigError(f"{name} must be {words}; got {shown(given[name])}")
+    if given.get("limit", 1) < 1:
+        raise ConfigError(f"limit must be at least 1; got {given['limit']}")
+    for name in "output_format", "overwrite":
+        if given.get(name) and not given.get("output"):
+            raise ConfigError(f"{name} has no effect without output=")
+    if "input_format" in given and path is None:
+        raise ConfigError("input_format has no effect unless the rows are a file's path")
 
 
 def _several(given: Any) -> list[str]:
@@ -166,16 +199,20 @@ def _several(given: Any) -> list[str]:
 
 
 class Call(Watcher):
-    """One call of `run_batch` or `map`. It is made in the caller's thread, and run on an event loop."""
+    """One call of `run_batch` or `map`. It is made in the caller's thread, and run on an event loop.
+
+    Enter it in the function that the user called. Its scratch journal goes only once the rows are theirs.
+    """
 
     def __init__(self, rows: Any, keywords: Mapping[str, Any]) -> None:
         params = {name: value for name, value in keywords.items() if name not in BatchOptions.__annotations__}
         given: Any = {
             name: value for name, value in keywords.items() if name not in params and value is not None
         }
-        _refuse_near_misses(params)
         self._given: BatchOptions = given
         self._path = os.fspath(rows) if isinstance(rows, str | os.PathLike) else None
+        _refuse_misplaced(params)
+        _refuse_unusable(given, self._path)
         self._warnings: list[str] = []
         self._scratch: Scratch | None = None
         self._job: BatchRun | None = None
@@ -185,25 +222,32 @@ class Call(Watcher):
         with _in_pythons_words():
             self._read_options(rows, snapshot({**given.get("params", {}), **params}))
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        returned = False
+        try:
+            for message in () if kind else self._warnings:
+                warnings.warn(message, stacklevel=3)  # which raises, if the program has asked for that
+            returned = not kind and self.report is not None and not self.report.unfinished
+        finally:
+            if self._scratch:
+                self._scratch.release(keep=not returned)
+
     def _read_options(self, rows: Any, params: dict[str, Any]) -> None:
         given = self._given
-        if self._path == "-" or "://" in str(given.get("store")):
-            raise ConfigError("standard input and Redis are for `streamkit run`; here, name a file")
-        if isinstance(given.get("store"), bool):
-            raise ConfigError("store is a journal's path; the provider's own goes in params={'store': ...}")
-        limit = given.get("limit")
-        if limit is not None and limit < 1:
-            raise ConfigError(f"limit must be at least 1; got {limit}")
         tools = list(given.get("tools", ()))
         self._tools = [each for each in tools if not isinstance(each, dict)]
         if declared := [each for each in tools if isinstance(each, dict)]:
             params["tools"] = declared
-        template, price = given.get("template"), given.get("price")
+        template, price, limit = given.get("template"), given.get("price"), given.get("limit")
+        template = read_template(template) if isinstance(template, os.PathLike) else template
         self._rows = Rows(
-            self._path or as_dataset(rows, limit),
+            self._path or as_dataset(rows, limit, template),
             format=given.get("input_format"),
             system=given.get("system"),
-            template=read_template(template) if isinstance(template, os.PathLike) else template,
+            template=template,
             params=params,
             limit=limit,
             send=_several(given.get("send", ())),
@@ -227,20 +271,26 @@ class Call(Watcher):
         async with AsyncExitStack() as stack:
             stack.enter_context(_in_pythons_words())
             asked = [await self._ready(each, stack) for each in (llm if isinstance(llm, Sequence) else [llm])]
-            runner, kept = LocalRunner(asked, self._options), Spool[Fields]()
-            job = self._job = self._make_job(runner, kept, stack.enter_context(ExitStack()))
+            output, store = self._destinations(stack.enter_context(ExitStack()))
+            runner, kept = LocalRunner(asked, self._options, keep_requests=bool(store)), Spool[Fields]()
+            self._scratch = scratch = Scratch(runner.models)
+            format = Format.of(output.name if output else None, self._given.get("output_format"))
+            job = self._job = BatchRun(
+                self._rows,
+                runner,
+                self._options,
+                self,
+                store=store or scratch.take,
+                output=output,
+                format=format,
+                kept=kept,
+            )
             if self._abandoned:
                 job.abandon()
-            returned = False
-            try:
-                if dry_run:
-                    return await job.estimate()
-                self.report = report = await job.run()
-                self._raise_if_stopped(report, len(asked))
-                returned = not report.unfinished
-            finally:
-                if self._scratch:
-                    self._scratch.release(keep=not returned)
+            if dry_run:
+                return await job.estimate()
+            self.report = report = await job.run()
+            self._raise_if_stopped(report, len(asked))
         per_row = len(asked) * (self._options.samples or 1)
         return Batch(kept, job.shape, report, runner.output, self._rows.dataset, per_row)
 
@@ -253,24 +303,12 @@ class Call(Watcher):
             return await stack.enter_async_context(asked.extended([], None))
         return asked
 
-    def _make_job(self, runner: LocalRunner, kept: Spool[Fields], stack: ExitStack) -> BatchRun:
+    def _destinations(self, stack: ExitStack) -> tuple[OutputFile | OutputStream | None, str | None]:
+        """The output, and the path of the journal."""
         given = self._given
-        name, path = (each and os.fspath(each) for each in (given.get("output"), given.get("store")))
-        format = Format.of(name or None, given.get("output_format"))
-        output = (
-            open_output(name, self._path, path or None, given.get("overwrite", False), stack)
-            if name
-            else None
-        )
-        store: str | Callable[[str], str] | None = path or None
-        if not store and isinstance(output, OutputFile):
-            store = default_journal(output.name)
-        elif not store:
-            self._scratch = Scratch(runner.models)
-            store = self._scratch.take
-        return BatchRun(
-            self._rows, runner, self._options, self, store=store, output=output, format=format, kept=kept
-        )
+        name, store = os.fspath(given.get("output") or ""), os.fspath(given.get("store") or "") or None
+        output = open_output(name, self._path, store, given.get("overwrite", False), stack) if name else None
+        return output, store or (default_journal(name) if isinstance(output, OutputFile) else None)
 
     def _raise_if_stopped(self, report: Report, models: int) -> None:
         """A limit that the user set is no error, nor is one model's failure if another has answered."""
@@ -309,11 +347,6 @@ class Call(Watcher):
 
     def notice(self, message: str) -> None:
         self._warnings.append(_respelt(message))
-
-    def warn(self) -> None:
-        """Call it from the function that the user called."""
-        for message in self._warnings:
-            warnings.warn(message, stacklevel=3)
 
     @asynccontextmanager
     async def watching(self, job: BatchRun) -> AsyncIterator[None]:

@@ -23,6 +23,9 @@ class Asker:
         if not isinstance(llm, Client):
             raise ConfigError(f"a job needs a Client, or an Agent on one, not {type(llm).__name__}")
         self.model = Model(llm.model, None if llm.simulated else llm.addresses)
+        self._endpoints = llm._endpoints
+        self.names = list(dict.fromkeys(endpoint.model for endpoint in self._endpoints))
+        """Of the model and its fallbacks."""
         if isinstance(asked, Agent):
             if marked := ", ".join(name for name, tool in asked.tools.items() if tool.approval):
                 raise ConfigError(f"nobody can approve a call in a batch, and these need approval: {marked}")
@@ -43,6 +46,10 @@ class Asker:
 
     def request(self, prompt: Prompt, params: dict[str, Any]) -> Any:
         return self.source(prompt, params).request
+
+    def require_sendable(self, params: dict[str, Any]) -> None:
+        sent = self.request("any", params)["params"]
+        self._endpoints[0].serving(sent).writer.settings(sent)
 
     async def source_with_files(self, row: Row, params: dict[str, Any]) -> Source:
         try:

@@ -1,14 +1,17 @@
 """A dry run: what a job would send, and about what that would cost."""
 
 from collections import Counter
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from ..chunks import Usage
+from ..errors import ConfigError
 from ..state import prompt_tokens
 from .cost import dollars, token_limits
+from .inputs import Rows
 from .items import Item, Outcome, Stage, prompt_of
 from .manifest import Manifest
 from .report import counted
@@ -83,42 +86,53 @@ def _rendered(item: Item, runner: Runner) -> dict[str, Any]:
     return {"id": item.row.id, "model": model, "messages": messages, "params": msgspec.to_builtins(params)}
 
 
-async def estimate(manifest: Manifest, runner: Runner) -> Estimate:
-    means = await _mean_answers(manifest, runner)
-    requests: list[dict[str, Any]] = []
-    added: dict[int, int] = {}  # by model: the tokens of the schema and the tools that each request has
-    left = read = 0
-    written, at_most, is_unbounded = 0.0, False, False
-    cost_in = cost_out = 0.0
-    is_priced = True
+async def _left_to_send(manifest: Manifest, runner: Runner, rows: Rows) -> AsyncIterator[Item]:
+    """Finished rows are not checked: their answers stand even if their parameters are now refused."""
+    accepted: dict[int, dict[str, Any]] = {}  # by model, the last parameters that passed
     async for items in manifest.pages():
         for item in items:
             if item.stage in (Stage.DONE, Stage.UNUSABLE):
                 continue
-            left += 1
-            if len(requests) < _REQUESTS_SHOWN and (item.sample == 1 or not requests):
-                requests.append(_rendered(item, runner))
-            if item.model not in added:
-                added[item.model] = prompt_tokens(_rendered(item, runner)["params"]) - prompt_tokens(
-                    item.params
-                )
-            prompt = item.input_tokens + added[item.model]
-            limit = min(token_limits(item.row.params).values(), default=None)
-            answer = min((each for each in (means.get(item.model), limit) if each is not None), default=None)
-            at_most |= item.model not in means
-            is_unbounded |= answer is None
-            read, written = read + prompt, written + (answer or 0)
-            if rates := runner.pricing.rates(item):
-                cost_in += rates.of(Usage(prompt))
-                cost_out += (answer or 0) * rates.output
-            is_priced &= rates is not None
+            try:
+                if accepted.get(item.model) != item.row.params:
+                    runner.require_sendable(item.model, item.row.params)
+                    accepted[item.model] = item.row.params
+            except ConfigError as error:
+                if not rows.keep_going:
+                    raise ConfigError(f"{rows.where(item.row.line)}: {error}") from None
+            else:
+                yield item
+
+
+async def estimate(manifest: Manifest, runner: Runner, rows: Rows) -> Estimate:
+    means = await _mean_answers(manifest, runner)
+    requests: list[dict[str, Any]] = []
+    added: dict[int, int] = {}  # by model: the tokens of the schema and the tools that each request has
+    left = read = 0
+    written = cost_in = cost_out = 0.0
+    is_unbounded, is_priced = False, True
+    async for item in _left_to_send(manifest, runner, rows):
+        left += 1
+        if len(requests) < _REQUESTS_SHOWN and (item.sample == 1 or not requests):
+            requests.append(_rendered(item, runner))
+        if item.model not in added:
+            added[item.model] = prompt_tokens(_rendered(item, runner)["params"]) - prompt_tokens(item.params)
+        prompt = item.input_tokens + added[item.model]
+        limit = min(token_limits(item.row.params).values(), default=None)
+        answer = min((each for each in (means.get(item.model), limit) if each is not None), default=None)
+        is_unbounded |= answer is None
+        read, written = read + prompt, written + (answer or 0)
+        if rates := runner.pricing.rates(item):
+            cost_in += rates.of(Usage(prompt))
+            cost_out += (answer or 0) * rates.output
+        is_priced &= rates is not None
     return Estimate(
         requests=requests,
         total=manifest.count,
         left=left,
-        unusable=manifest.stages.count(Stage.UNUSABLE),
+        unusable=manifest.count - manifest.finished_before - left,
         input_tokens=read,
         output_tokens=None if is_unbounded else round(written),
-        at_most=at_most and not is_unbounded,
+        at_most=not (is_unbounded or added.keys() <= means.keys()),
         cost=(cost_in if is_unbounded else cost_in + cost_out) if is_priced else None,
     )

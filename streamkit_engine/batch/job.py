@@ -142,7 +142,7 @@ class BatchRun:
             await self._prepare(stack, dry=True)
             if self._manifest.total is None:
                 await self._manifest.read_pipe(self._planner.plan)
-            return await estimate(self._manifest, self._runner)
+            return await estimate(self._manifest, self._runner, self._rows)
 
     async def run(self) -> Report:
         report = self._report

@@ -33,16 +33,24 @@ _LONGEST_KEPT = 4000  # tokens; storing a longer request would cost more than se
 
 
 class LocalRunner:
-    """The clients and agents must stay entered while it is used."""
+    """The clients and agents must stay entered while it is used.
 
-    def __init__(self, asked: Sequence[Client | Agent], options: Options) -> None:
+    Without `keep_requests`, the journal has only their fingerprints, as it always has of long ones.
+    """
+
+    def __init__(self, asked: Sequence[Client | Agent], options: Options, *, keep_requests: bool) -> None:
         self.output = _output_of(asked, options.output_type)
         self._askers = [Asker(each, options.output_type, self.output) for each in asked]
         self.models = [asker.model for asker in self._askers]
         names = [model.name for model in self.models]
         if not names or len(set(names)) < len(names):
             raise ConfigError("a job needs one or more models, each with a name of its own")
-        self._options = options
+        answering = [name for asker in self._askers for name in asker.names]
+        if strangers := options.prices.keys() - {None, *answering}:
+            raise ConfigError(
+                f"--price names {strangers.pop()!r}, but this job's models are {', '.join(answering)}"
+            )
+        self._options, self.keeps_requests = options, keep_requests
         self.pricing = Pricing(Prices(options.prices, names), self.models)
         self.purse = Purse(options.max_cost, self.pricing) if options.max_cost else None
         for name, addresses in self.models if self.purse else ():
@@ -50,8 +58,6 @@ class LocalRunner:
                 raise self.pricing.prices.unknown(name)
         self.unstored = Unstored()
         self.results: Results = self.unstored
-        self.keeps_requests = True
-        """If not, the journal has only their fingerprints, as it always has of long ones."""
         self.out_of_money = False
         self.fatal: BaseException | None = None
         self._lanes: list[_Lane] = []
@@ -69,6 +75,9 @@ class LocalRunner:
 
     def request(self, model: int, prompt: Prompt, params: dict[str, Any]) -> Any:
         return self._askers[model].request(prompt, params)
+
+    def require_sendable(self, model: int, params: dict[str, Any]) -> None:
+        self._askers[model].require_sendable(params)
 
     async def run(self, feed: Feed, on_end: OnEnd) -> None:
         self._on_end = on_end

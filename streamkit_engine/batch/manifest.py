@@ -25,7 +25,7 @@ import anyio.to_thread
 from ..agents.answers import check_for
 from ..agents.requested import requested_schemas
 from ..errors import ConfigError
-from ..runtime.json import encode
+from ..journal.codec import encode
 from ..runtime.tasks import Signal
 from .fingerprints import Fingerprints
 from .inputs import Row, Rows
@@ -111,7 +111,9 @@ class Manifest:
         size = 0
         for row in rows:
             page.append(row)
-            size += self._digest_columns(row) + (len(row.prompt) if type(row.prompt) is str else 0)
+            columns = encode([row.id, row.extra])
+            self.carried.update(columns)
+            size += len(columns) + (len(row.prompt) if type(row.prompt) is str else 0)
             # Each file takes a while to digest, and an interrupt waits for the page.
             size += _PAGE_CHARACTERS // 20 if row.files else 0
             if len(page) * self._per_row >= _PAGE_ITEMS or size > _PAGE_CHARACTERS:
@@ -119,15 +121,6 @@ class Manifest:
                 page, size = [], 0
         if page:
             yield page
-
-    def _digest_columns(self, row: Row) -> int:
-        """Returns their size."""
-        try:
-            written = encode([row.id, row.extra])
-        except (TypeError, RecursionError) as error:
-            raise ConfigError(f"{self._rows.where(row.line)} has no JSON form: {error}") from None
-        self.carried.update(written)
-        return len(written)
 
     def _add(self, rows: list[Row]) -> bool:
         items: list[Item] = []

@@ -128,6 +128,9 @@ class RemoteRunner:
         check_job(job := self._job(prompt, params))
         return [self._name, msgspec.to_builtins(job)]
 
+    def require_sendable(self, model: int, params: dict[str, Any]) -> None:
+        """Only the workers know their presets."""
+
     async def run(self, feed: Feed, on_end: OnEnd) -> None:
         if not await self._service.workers():
             self._say(_NO_WORKER)

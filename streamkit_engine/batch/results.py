@@ -115,7 +115,7 @@ class Batch(Sequence[dict[str, Any]]):
         if self._per_row > 1:
             frame = frame[[number // self._per_row for number in range(len(self))]]
         frame = frame.rename({name: names[name] for name in frame.columns if names.get(name, name) != name})
-        if "id" not in frame.columns:
+        if "id" not in source.names:
             ours = ["id", *ours]
         table = Tables(self._spool, self._shape, ours, {}).whole()
         results = narwhals.from_native(_converted(table, str(frame.implementation)))

@@ -82,6 +82,10 @@ class Runner(Protocol):
         """All that decides a row's answer."""
         ...
 
+    def require_sendable(self, model: int, params: dict[str, Any]) -> None:
+        """Raise the `ConfigError` with which a row that has these parameters would fail, if it is known."""
+        ...
+
     async def run(self, feed: Feed, on_end: OnEnd) -> None:
         """Return once every item has ended, or has been left for a later run."""
         ...

@@ -1,6 +1,7 @@
 """The journal of a job that was given no `store`. It lasts until the job's rows have been handed over.
 
 Its name is a digest of all that is asked, so after an interrupt or a crash the same call finds it again.
+It may be left behind for good, so it holds no prompts.
 """
 
 import hashlib

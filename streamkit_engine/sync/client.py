@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, TypeVar, overload
 
 from ..agents import Agent
 from ..agents.agent import Prompt
+from ..agents.output import checked_source
 from ..agents.toolbox import marked_for_approval
 from ..batch.api import Call
 from ..batch.estimate import Estimate
@@ -109,12 +110,12 @@ class SyncClient:
 
         async def read() -> None:
             async with AsyncExitStack() as stack:
-                model: Client | Agent = client
                 if functions or output_type is not None:
-                    model = await stack.enter_async_context(Agent(client, functions, output_type=output_type))
-                async for chunk in await stack.enter_async_context(
-                    open_stream(model.source(prompt, **params))
-                ):
+                    agent = await stack.enter_async_context(Agent(client, functions, output_type=output_type))
+                    source = agent.source(prompt, **params)
+                else:
+                    source = checked_source(client, prompt, params)
+                async for chunk in await stack.enter_async_context(open_stream(source)):
                     chunks.put(chunk)
 
         running = loop.start(read)
@@ -179,20 +180,17 @@ class SyncClient:
                 `store=` (a journal's path), `output=`, `concurrency=` and `max_cost=`. Any other keyword,
                 such as `max_tokens`, goes into each request.
         """
-        call = Call(rows, options)
-        loop, client = self._running(), self._client
-        others = [
-            self._another(each) for each in ([compare] if isinstance(compare, str | SyncClient) else compare)
-        ]
+        compare = [compare] if isinstance(compare, str | SyncClient) else compare
 
         async def run() -> Batch | Estimate:
             async with AsyncExitStack() as stack:
                 entered = [await stack.enter_async_context(each) for each in others]
                 return await call.run([client, *entered], dry_run=dry_run)
 
-        result = _watch(loop, call, run, None if dry_run else choose_bar(progress))
-        call.warn()
-        return result
+        with Call(rows, options) as call:
+            loop, client = self._running(), self._client
+            others = [self._another(each) for each in compare]
+            return _watch(loop, call, run, None if dry_run else choose_bar(progress))
 
     def _another(self, other: "str | SyncClient") -> Client:
         """A client belongs to one event loop, so another `SyncClient` lends only its options."""

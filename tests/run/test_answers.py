@@ -184,3 +184,14 @@ def test_a_dry_run_sends_and_writes_nothing(here):
     ended = here.run(*job, "--dry-run", "--samples", "2")
     assert all(part in ended.err for part in ("3 of 4 rows left", "and about 12 out"))
     assert (Path("out.jsonl.journal").read_bytes(), len(here.asked())) == (stored, 1)
+
+
+def test_a_dry_run_finds_a_parameter_that_the_preset_refuses(here, monkeypatch):
+    here.serve()
+    here.write([{"prompt": "done before", "top_k": 1}, "plain", {"prompt": "new", "top_k": 1}])
+    assert here.run("--limit", "1").code == 0
+    monkeypatch.setattr("streamkit_engine.providers.address.Address.is_vendors", lambda *_: True)
+    ended = here.run("--dry-run")
+    assert (ended.code, "line 3: openai:any has no `top_k`" in ended.err) == (2, True)
+    assert "1 of 3 rows left to do, and 1 cannot be sent" in here.run("--dry-run", "--keep-going").err
+    assert "2 done (1 by an earlier run), 1 failed" in here.run().err

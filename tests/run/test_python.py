@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,7 +20,7 @@ import anyio
 import pytest
 
 from streamkit_engine import Client, ConfigError, Done, SyncClient, run_batch
-from streamkit_engine.errors import Aborted, AuthFailed
+from streamkit_engine.errors import Aborted, AuthFailed, InvalidOutput
 from tests.scripts import shown
 
 PROMPTS = [f"prompt {number}" for number in range(6)]
@@ -156,6 +157,11 @@ def test_any_rows_become_any_frame(here):
         (["one"], {"samples": 0}, "`samples` must be"),
         (["one"], {"temlpate": "x"}, "did you mean template?"),
         (["one"], {"store": False}, "a journal's path"),
+        (["one"], {"api_key": "secret"}, "api_key is an option of the Client"),
+        (["one"], {"max_steps": 3}, "max_steps is an option of the Agent"),
+        (["one"], {"template": str.upper}, "template must be text"),
+        (["one"], {"output_format": "csv"}, "no effect without output="),
+        (["one"], {"price": {"any": (1, 2)}}, "names 'any', but this job's models are openai:any"),
         (["one"], {"price": 3}, "`price` takes"),
         ([{"prompt": "p", "lock": threading.Lock()}], {}, "cannot be copied"),
     ],
@@ -264,3 +270,20 @@ def test_ctrl_c_in_a_script_on_a_terminal_loses_nothing(here, monkeypatch):
     with connect(here) as llm:
         assert llm.map(PROMPTS).totals.done == 6
     assert here.asked() == sorted([*PROMPTS, "prompt 3"])
+
+
+def test_a_journal_that_is_left_in_the_temporary_folder_holds_no_prompts(here):
+    here.serve(faults=lambda request: 400 if request.prompt == "private 2" else None)
+    prompts = ["private 1", "private 2"]
+    with connect(here) as llm, warnings.catch_warnings(action="error"):
+        for _ in range(2):
+            with pytest.raises(UserWarning, match="1 of 2 rows failed"):  # so the rows were not handed over
+                llm.map(prompts)
+    (journal,) = journals()
+    assert (here.asked(), b"private" in journal.read_bytes()) == ([*prompts, "private 2"], False)
+
+
+def test_a_stream_that_asks_for_a_schema_is_checked_as_ask_is(here):
+    here.serve(reply=lambda request: "prose")
+    with connect(here) as llm, pytest.raises(InvalidOutput):
+        list(llm.stream("Hello", response_format={"type": "json_object"}))

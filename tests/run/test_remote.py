@@ -121,3 +121,17 @@ def test_a_parameter_that_workers_do_not_take_is_refused(here, arguments):
     here.write(["hi"])
     ended = here.command(*arguments, "--param", "previous_response_id=x")
     assert (ended.code, "cannot set previous_response_id; they may set" in ended.err) == (2, True)
+
+
+def test_a_full_redis_stops_the_job_and_the_next_run_carries_on(here, redis_server, redis_url, arguments):
+    here.serve()
+    here.write(PROMPTS)
+    start_worker(here, redis_url, 4)
+    assert here.command(*arguments, "--limit", "4").code == 0
+    redis_server.command("CONFIG", "SET", "maxmemory", "1")
+    try:
+        ended = here.command(*arguments)
+    finally:
+        redis_server.command("CONFIG", "SET", "maxmemory", "0")
+    assert (ended.code, "is full" in ended.err, "to carry on" in ended.err) == (1, True, True)
+    assert (len(here.read()), here.command(*arguments).code, here.asked()) == (4, 0, sorted(PROMPTS))

@@ -190,3 +190,15 @@ def test_a_stored_answer_that_breaks_its_schema_is_asked_for_again(here, monkeyp
     assert here.run("--param", f"response_format={json.dumps(schema)}").code == 0
     assert [(row["text"], row["output"]) for row in here.read()] == [("{}", {})] * 2
     assert here.asked() == ["bad", "bad", "good"]
+
+
+def test_a_long_request_is_not_stored_and_its_cut_answer_is_still_continued(here):
+    sim = here.serve(faults=lambda request: "reset" if request.attempt <= 2 else None)
+    here.write([{"prompt": "word " * 20_000, "seed": 1}])
+    options = ["--samples", "2", "--resume", "prefill"]
+    assert here.run(*options, "--stream-token-budget", "1").code == 1
+    assert here.run(*options).code == 0
+    assert [(row["text"], row["attempts"] > 1) for row in here.read()] == [
+        (sim.answer("word " * 20_000), True)
+    ] * 2
+    assert b"word word" not in Path("out.jsonl.journal").read_bytes()

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...errors import ConfigError
 from ..extras import frames_library
-from .records import MAX_ROWS, Records
+from .records import MAX_ROWS, Records, listed
 
 _AT_ONCE = 1000
 _PARQUET_AT_ONCE = 128  # a row may hold an image
@@ -27,7 +27,7 @@ class Dataset:
         return {}
 
 
-def as_dataset(rows: Any, limit: int | None) -> Dataset:
+def as_dataset(rows: Any, limit: int | None, template: str | None) -> Dataset:
     """An iterable is read now, up to `limit`, in the caller's thread."""
     libraries = {kind.__module__.partition(".")[0] for kind in type(rows).__mro__}
     if isinstance(rows, Mapping):
@@ -39,6 +39,10 @@ def as_dataset(rows: Any, limit: int | None) -> Dataset:
         hasattr(rows, "collect_schema") or len(getattr(rows, "shape", ())) == 2
     ):
         return Frame(rows)
+    is_series = libraries & _FRAME_LIBRARIES and hasattr(rows, "to_frame")
+    if is_series and not any(isinstance(each, Mapping) for each in rows):
+        is_named = rows.name and f"{{{rows.name}" in (template or "")
+        return Frame(rows.to_frame(rows.name if is_named else "prompt"))
     if not isinstance(rows, Iterable) or isinstance(rows, bytes):
         raise ConfigError(f"the rows must be an iterable, a frame or a path, not {type(rows).__name__}")
     return _Listed(islice(rows.to_pylist() if hasattr(rows, "to_pylist") else rows, limit or MAX_ROWS + 1))
@@ -85,18 +89,26 @@ class Frame(Dataset):
         """As narwhals wraps it. A copy, or sorting the user's in place would pair rows with wrong answers."""
         self.hugging_face = hugging_face
         """The data set that it came from."""
+        self._with_index = self.frame
+        if frame.implementation.is_pandas_like():
+            own = self.frame.to_native()
+            if levels := [name for name in own.index.names if name is not None and name not in own.columns]:
+                self._with_index = narwhals.from_native(own.reset_index(levels))
+        self.names = [str(name) for name in self._with_index.columns]
+        """Of its columns. An index that has a name counts as one."""
+        if len(set(self.names)) < len(self.names):
+            raise ConfigError(f"two of the frame's columns have the same name as text: {listed(self.names)}")
 
     def records(self) -> Records:
-        names = [str(name) for name in self.frame.columns]
         for start in range(0, len(self.frame), _AT_ONCE):
-            columns = self.frame[start : start + _AT_ONCE].iter_columns()
+            columns = self._with_index[start : start + _AT_ONCE].iter_columns()
             cells = [_plain(column.to_list()) for column in columns]
             for number, row in enumerate(zip(*cells, strict=True), start + 1):
-                yield number, dict(zip(names, row, strict=True))
+                yield number, dict(zip(self.names, row, strict=True))
 
     def arrow_types(self) -> dict[str, Any]:
         types = {}
-        for column in self.frame.iter_columns():
+        for column in self._with_index.iter_columns():
             with suppress(TypeError, ValueError, OverflowError, NotImplementedError):  # of mixed objects
                 types[str(column.name)] = column.to_arrow().type
         return types

@@ -110,7 +110,7 @@ SOMETIMES_PARAMS = _SETTINGS.keys()
 
 def is_blank(name: str, value: Any) -> bool:
     if type(value) is not str:
-        return value is None
+        return value is None or (type(value) is float and math.isnan(value))
     if name.startswith("stop"):
         return not value.strip(" ")  # a stop sequence can be any word, or a line break
     return value.strip().lower() in ("", "na", "n/a", "#n/a", "nan", "null")

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Sequence
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -113,6 +114,8 @@ def _as_text(value: Any) -> str:
         return ""
     if type(value) is bytes:
         raise BadRow("--template cannot write bytes as text; to send an image or a PDF, use --attach")
+    if isinstance(value, datetime):  # pandas has a subclass, which would be written in another way
+        return value.isoformat()
     written = encode(value)
     # A date or a decimal is JSON text, and is wanted without its quotes.
     return msgspec.json.decode(written, type=str) if written.startswith(b'"') else written.decode()

@@ -8,7 +8,7 @@ import io
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ...runtime.json import dumps
+from ...runtime.json import dumps, encodable
 from ..extras import frames_library
 from ..spool import Spool
 from .shape import Fields, Line, Shape
@@ -17,6 +17,7 @@ _GROUP_ROWS = 20_000
 _GROUP_BYTES = 2**24
 _WIDEST_TYPE = 5000  # characters; objects whose keys are data would make a column of each
 _ALWAYS_TEXT = ("status", "text", "reasoning", "finish_reason", "error", "model", "refusal", "endpoint")
+_WHOLE_NUMBERS = ("input_tokens", "output_tokens", "estimated_tokens", "attempts", "sample")
 
 
 class Tables:
@@ -32,6 +33,7 @@ class Tables:
         self._types = {name: known[column] for column, name in shape.names.items() if column in known}
         self._types |= dict.fromkeys(_ALWAYS_TEXT, arrow.string())
         self._types |= {"cost": arrow.float64(), "stitched": arrow.bool_()}
+        self._types |= {name: arrow.int64() for name in _WHOLE_NUMBERS if name in shape.ours}
         if "id" in known and "id" not in shape.names:
             self._types["id"] = known["id"]
         self._settle_types()
@@ -72,7 +74,9 @@ class Tables:
     def __iter__(self) -> Iterator[Any]:
         for page in self._values(self._columns):
             for name in self._as_text.intersection(page):
-                page[name] = [each if isinstance(each, str | None) else dumps(each) for each in page[name]]
+                page[name] = [
+                    encodable(each) if isinstance(each, str | None) else dumps(each) for each in page[name]
+                ]
             yield self._arrow.Table.from_pydict(page, self.schema)
 
     def whole(self) -> Any:

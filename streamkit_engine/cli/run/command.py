@@ -46,13 +46,14 @@ def run(args: argparse.Namespace) -> int:
 
     async def main() -> Report | Estimate:
         async with AsyncExitStack() as entered:
-            runner = await _local(models, options, entered) if models else _remote(args, options)
+            runner = await _local(models, options, entered, resumable) if models else _remote(args, options)
             job = BatchRun(rows, runner, options, view, store=store, output=output, format=format)
             return await (job.estimate() if args.dry_run else _run(job))
 
     try:
         with ExitStack() as stack:
             output, store = _destinations(args, format, stack)
+            resumable = bool(args.store) or isinstance(output, OutputFile)
             rows.check()  # before the signals are ours, so that Ctrl-C can end a wait for a pipe
             report = anyio.run(main)
     except BrokenPipeError:
@@ -63,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     if isinstance(report, Estimate):
         show_estimate(report)
         return 0
-    view.conclude(report, output.name, resumable=bool(args.store) or isinstance(output, OutputFile))
+    view.conclude(report, output.name, resumable=resumable)
     if report.failure:
         return _FAILED
     if report.interrupted:
@@ -89,13 +90,13 @@ def _destinations(
 
 
 async def _local(
-    models: Sequence[tuple[Client, object]], options: Options, entered: AsyncExitStack
+    models: Sequence[tuple[Client, object]], options: Options, entered: AsyncExitStack, resumable: bool
 ) -> Runner:
     asked: list[Client | Agent] = []
     for llm, model in models:
         await entered.enter_async_context(llm)
         asked.append(await entered.enter_async_context(model) if isinstance(model, Agent) else llm)
-    return LocalRunner(asked, options)
+    return LocalRunner(asked, options, keep_requests=resumable)
 
 
 def _remote(args: argparse.Namespace, options: Options) -> Runner:

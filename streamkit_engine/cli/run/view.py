@@ -108,6 +108,8 @@ class View(Watcher):
         totals = report.totals
         if report.failure:
             say(f"streamkit: {report.failure}")
+            if resumable:
+                say("The finished rows are kept. Once that is mended, run the same command to carry on.")
             return
         if not report.cut_short:
             self._summarise(report)
