@@ -132,6 +132,24 @@ async def test_a_checked_source_is_the_same_request(simulator, preset, invalid):
     assert not invalid or 'null is not of type "string" - at `$.name`' in sim.requests[-1].prompt
 
 
+def test_saying_what_is_wrong_has_a_bounded_cost():
+    def problem(schema, data):
+        with pytest.raises(ValueError) as raised:
+            checked_value(json.dumps(data), {"json_schema": schema})
+        return str(raised.value)
+
+    operations = [{"properties": {"left": {"$ref": "#"}, "op": {"const": op}}} for op in "+-*/"]
+    grammar = {"type": ["number", "object"], "anyOf": operations}
+    deep = "no number"
+    for _ in range(40):  # with 4 ** 40 ways to be wrong
+        deep = {"left": deep, "op": "+"}
+    assert "anyOf" in problem(grammar, deep)
+    cities = {"$defs": {"city": SCHEMA}, "items": {"$ref": "#/$defs/city"}}
+    assert problem(cities, [{"name": "Oslo"}] * 500 + [{"name": 5}]).endswith("at `$[500].name`")
+    wide = {"items": {"required": [str(number) for number in range(5000)]}}
+    assert problem(wide, [{}] * 5000) == "it does not fit the schema"
+
+
 async def test_a_crash_after_any_write_leaves_the_valid_answer_alone(simulator):
     def reply(request):
         return OSLO if "invalid" in request.prompt else "It is Oslo, of course."
