@@ -34,7 +34,7 @@ from . import outcomes
 from .answers import Check
 from .execution import Executor
 from .history import is_empty
-from .images import Turns, has_images, with_images
+from .images import Turns, without_images
 from .step_sink import StepSink
 from .steps import Step, keep_only, store_step, stored_step, take_back
 from .toolbox import Toolbox
@@ -142,18 +142,18 @@ class Run:
                     self._extend_history(step)
 
     async def _ask(self, number: int) -> Step:
-        if not has_images(self._history):
-            return await self._send(number, self._history)
         if self._shows_images:
             try:
-                return await self._send(number, with_images(self._history, shown=True))
+                return await self._send(number, self._history)
             except ProviderError as error:
                 if type(error) is not ProviderError or error.fatal or error.status not in _MAY_REFUSE_IMAGES:
+                    raise
+                if without_images(self._history) == self._history:
                     raise
             # Or one tool's image would fail this run, and every later turn of a chat.
             log(WARNING, "tool.images_refused", stream=self._sink.id)
             self._shows_images = False
-        return await self._send(number, with_images(self._history, shown=False))
+        return await self._send(number, without_images(self._history))
 
     async def _send(self, number: int, history: Turns) -> Step:
         sink = StepSink(self._sink, number, after_pause=self._before_pause is not None)

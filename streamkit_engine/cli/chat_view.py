@@ -55,11 +55,10 @@ class TurnView:
             case ToolProgress(id, message) if not (call := self._call(id)).server:
                 self.pause()
                 self._note(f"{call.name}: {message}" if message else _signature(call))
-            case ToolResult(id, result, error) if not (call := self._call(id)).server:
+            case ToolResult(id, error=error) if not (call := self._call(id)).server:
                 self.pause()
-                self._note(
-                    f"{call.name} -> {error or dumps(in_words(result, '[image]'))}", "red" if error else "dim"
-                )
+                outcome = error or dumps(in_words(chunk, "[image]").result)
+                self._note(f"{call.name} -> {outcome}", "red" if error else "dim")
             case Diff(id):
                 self._note(f"proposed change: {id}")
 

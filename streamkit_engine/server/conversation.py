@@ -13,7 +13,6 @@ from msgspec.structs import replace
 
 from ..adapters.formats.ai_sdk.messages import parse_ai_sdk_message
 from ..adapters.formats.openai_chat.messages import to_openai
-from ..agents.images import with_images
 from ..agents.outcomes import unknown_outcome
 from ..chunks import ToolResult
 from ..errors import ConfigError
@@ -46,7 +45,7 @@ def chat_messages(chat: list[UIChatMessage]) -> list[dict[str, Any]]:
             "the last message must be the user's, with text or a file; "
             "answer an approval at /v1/streams/{message id}/approvals/{approval id}"
         )
-    messages: list[dict[str, Any]] = to_openai(with_images(turns, shown=True))["messages"]
+    messages: list[dict[str, Any]] = to_openai(turns)["messages"]
     return messages
 
 
