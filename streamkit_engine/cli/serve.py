@@ -64,10 +64,10 @@ async def _serve(args: argparse.Namespace) -> None:
         host = f"[{args.host}]" if ":" in args.host else args.host
         if not given:
             print(f"Token: {token}", file=sys.stderr)
-        print(f"http://{host}:{listener.getsockname()[1]}", flush=True)
-        await serve(app, listener)
-        if isinstance(service, LocalService):
-            with stop_signals() as signals:
+        with stop_signals() as signals:
+            print(f"http://{host}:{listener.getsockname()[1]}", flush=True)
+            await serve(app, listener, until=signals.__anext__)
+            if isinstance(service, LocalService):
                 await stop_gracefully(service.drain, signals)
 
 

@@ -1,28 +1,24 @@
-"""Run the app on uvicorn until a signal comes."""
+"""Run the app on uvicorn until it is told to stop."""
 
-import signal
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from typing import Any
 
+import anyio
 import uvicorn
 from starlette.types import ASGIApp
 
 from ..errors import ConfigError
+from ..runtime.tasks import task_group
 
 _LAST_REQUESTS = 2  # seconds
 
 
 class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """uvicorn's own raises the signal again, which would end the process before its last write."""
-        before = {each: signal.signal(each, self.handle_exit) for each in (signal.SIGINT, signal.SIGTERM)}
-        try:
-            yield
-        finally:
-            for each, handler in before.items():
-                signal.signal(each, handler)
+    def capture_signals(self) -> Any:
+        """They are the command's. uvicorn would swallow a second one, and raise the first again."""
+        return nullcontext()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Cut the readers, who would never leave. They come back, and a submit can be sent again."""
@@ -43,7 +39,7 @@ def listen(host: str, port: int) -> socket.socket:
     return socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, bound.detach())
 
 
-async def serve(app: ASGIApp, listener: socket.socket) -> None:
+async def serve(app: ASGIApp, listener: socket.socket, until: Callable[[], Awaitable[object]]) -> None:
     config = uvicorn.Config(
         app,
         lifespan="off",
@@ -53,4 +49,15 @@ async def serve(app: ASGIApp, listener: socket.socket) -> None:
         server_header=False,
         timeout_graceful_shutdown=_LAST_REQUESTS,
     )
-    await _Server(config).serve([listener])
+    server = _Server(config)
+
+    async def run() -> None:
+        with anyio.CancelScope(shield=True):  # so that it closes its connections on any exit
+            await server.serve([listener])
+
+    async with task_group() as tasks:
+        tasks.start_soon(run)
+        try:
+            await until()
+        finally:
+            server.should_exit = True

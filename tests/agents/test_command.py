@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -121,7 +122,10 @@ def terminal(sim, folder, *options):
 
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     environment = os.environ | {"TERM": "xterm"}
-    with subprocess.Popen(command(sim, *options), cwd=folder, env=environment, **streams) as process:
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it
+    with subprocess.Popen(
+        command(sim, *options), cwd=folder, env=environment, preexec_fn=heed_ctrl_c, **streams
+    ) as process:
         try:
             type(b"", until=b"> ")
             yield process, type

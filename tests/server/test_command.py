@@ -132,11 +132,11 @@ async def test_a_sigterm_during_a_payment_waits_for_it_and_a_second_does_not(
         await site.submit("pay")
         await until((tmp_path / "payments").exists)
         first.terminate()
-        assert "Waiting for running tools" in first.stderr.readline()
         if signals == 2:
-            first.terminate()
+            first.send_signal(signal.SIGINT)  # at once, while it still closes its connections
             assert first.wait(20) == 0
             return
+        assert "Waiting for running tools" in first.stderr.readline()
         (tmp_path / "cleared").touch()
         assert (first.wait(20), first.stderr.read()) == (0, "")
         site.base_url = serve(*options).url
