@@ -70,9 +70,13 @@ class Runner:
             return None
         return limits.trouble or ("requests are held to a rate limit" if any(self.unsent()) else None)
 
+    @property
+    def is_down(self) -> bool:
+        return self.limits is not None and self.limits.down
+
     def halt(self) -> str | None:
         """Why the endpoint is hopeless, from when that is found until it works again."""
-        if self.limits is None or not self.limits.down:
+        if self.limits is None or not self.is_down:
             self._halt = None
         elif error := self.limits.halt():
             self._halt = f"{type(error).__name__}: {error}"

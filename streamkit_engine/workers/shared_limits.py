@@ -1,5 +1,7 @@
 """One `rpm` and one `tpm` for all workers of a model, and the pauses that any of them finds."""
 
+import math
+
 import anyio
 
 from ..policies import Limits
@@ -10,12 +12,17 @@ _MICRO = 10**6
 
 
 class FleetLimits:
-    """A `SharedLimits` on Redis. With no limit set, a request does not wait for Redis."""
+    """A `SharedLimits` on Redis. With no limit set, a request does not wait for Redis.
+
+    The limits are each member's, so a pool shares their sum. Each worker spreads its part over the members.
+    """
 
     def __init__(self, fleet: Fleet, model: str, limits: Limits) -> None:
         self._fleet, self._model = fleet, model
         self._limited = bool(limits.rpm or limits.tpm)
-        self._requests, self._tokens = Quota(limits.rpm or float("inf")), Quota(limits.tpm or float("inf"))
+        members = limits.size or 1
+        self._requests = Quota((limits.rpm or math.inf) * members)
+        self._tokens = Quota((limits.tpm or math.inf) * members)
         self._correction = 0.0
         self._pause_found = 0.0
         self._paused_until = 0.0

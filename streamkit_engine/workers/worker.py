@@ -14,11 +14,13 @@ The docket delivers a stream, and the journal says who owns it (see fleet.lua). 
 
 A worker that stops takes nothing more, and passes each stream on as soon as that runs no tool.
 
-A worker whose endpoint is halted is unfit. Its streams wait, and do not fail. If another worker is fit, it
-gives them back. From then on it takes one stream at a time, to find out when the endpoint works again.
+A worker is unfit while its endpoint is down and holds streams up. They wait, and do not fail. If another
+worker is fit, it gives them back: at once under a halt, and otherwise when the other has stayed fit for some
+seconds. From then on it takes one stream at a time, to find out when the endpoint works again.
 """
 
 import math
+import operator
 import os
 import socket
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
@@ -54,6 +56,7 @@ _BEAT = 0.2
 _REPORT_EVERY = 1.0
 _LAST_WRITES = 2.0
 _REST = 10.0  # seconds in which an unfit worker that has given streams back takes none
+_ALONE_AFTER = 4  # reports. Workers that share an outage find its start, and its end, some seconds apart
 
 
 @dataclass(slots=True)
@@ -65,7 +68,7 @@ class _Held:
     stored: Entry | None = None
     """What it goes on from, until the queue has claimed that."""
     told: str = ""
-    died_at: int | None = None
+    died_at: tuple[int, ...] | None = None
     """If a worker has died with it: its progress then."""
     to_pass_on: bool = False
     """We have given it up, or are about to, and have yet to release it."""
@@ -123,8 +126,9 @@ class Worker(anyio.AsyncContextManagerMixin):
         self._held: dict[str, _Held] = {}
         self._waiting = 0
         self._setup: str | None = None
-        self._unfit: str | None = None
-        self._stuck: set[Stream] = set()  # those that were unsent at the last report, under a halt
+        self._unfit = False
+        self._halted: str | None = None
+        self._stuck: set[Stream] = set()  # those that were unsent at the last report, in an outage
         self._rests_until: float | None = None
         self._drained = False
         self._write_begun, self._given_up, self._passed_on = Signal(), Signal(), Signal()
@@ -212,7 +216,7 @@ class Worker(anyio.AsyncContextManagerMixin):
             del self._held[id]
             self._journal.let_go(id)
         if stream.status is Status.DONE:  # perhaps through a fallback
-            self._unfit = self._rests_until = None
+            self._become_fit()
         return not (stream.status is Status.ABORTED or isinstance(stream.error, TakenOver))
 
     async def _take(self, deliveries: Sequence[tuple[str, str]]) -> Sequence[Any]:
@@ -227,7 +231,7 @@ class Worker(anyio.AsyncContextManagerMixin):
     # Keeping them.
 
     async def _keep_beating(self) -> None:
-        report, report_at = "", 0.0
+        report, report_at, alone_for = "", 0.0, 0
         while True:
             await anyio.sleep(min(_BEAT, self._lease / 8))
             if anyio.current_time() < report_at:
@@ -235,24 +239,29 @@ class Worker(anyio.AsyncContextManagerMixin):
                 continue
             stuck = self._check_fitness()
             report, report_at = self._report(), anyio.current_time() + _REPORT_EVERY
-            if await self._beat(report) and stuck:
+            others_are_fit = await self._beat(report) > 0
+            alone_for = alone_for + 1 if stuck and others_are_fit else 0
+            if alone_for >= (1 if self._halted else _ALONE_AFTER):
                 self._give_back(stuck.intersection(self._runner.unsent()))
 
     def _report(self) -> str:
-        return msgspec.json.encode(self._runner.report(self._unfit, self._setup)).decode()
+        return msgspec.json.encode(self._runner.report(self._halted, self._setup)).decode()
 
     def _check_fitness(self) -> set[Stream]:
-        """Returns the streams that a halt has held up since the last time. A fallback may serve them all."""
-        halt = self._runner.halt()
-        before, self._stuck = self._stuck, set(self._runner.unsent() if halt else ())
+        """Returns the streams that an outage has held up since the last time. A fallback may serve all."""
+        halt, is_down = self._runner.halt(), self._runner.is_down
+        before, self._stuck = self._stuck, set(self._runner.unsent() if is_down else ())
         stuck = before & self._stuck
-        if stuck and not self._unfit:
+        if stuck and halt and not self._halted:
             log(WARNING, "worker.halted", worker=self.name, error=halt)
         if stuck:
-            self._unfit = halt
-        elif halt is None:
-            self._unfit = self._rests_until = None
+            self._unfit, self._halted = True, halt
+        elif not is_down:
+            self._become_fit()
         return stuck
+
+    def _become_fit(self) -> None:
+        self._unfit, self._halted, self._rests_until = False, None, None
 
     async def _beat(self, report: str) -> int:
         """Returns how many workers are fit."""
@@ -262,7 +271,8 @@ class Worker(anyio.AsyncContextManagerMixin):
         for id, (held, stream) in running.items():
             if held.died_at is None:
                 continue
-            if stream.waiting or _progress(stream.state, stream.state.text_deltas) > held.died_at:
+            progress = _progress(stream.state, stream.state.text_deltas)
+            if stream.waiting or any(map(operator.gt, progress, held.died_at)):
                 held.died_at = None
                 cleared.append(id)
         lease, retention = round(self._lease * 10**6), self._journal.retention_ms
@@ -328,9 +338,10 @@ class Worker(anyio.AsyncContextManagerMixin):
         self._passed_on.notify()
 
 
-def _progress(state: StreamState, text_deltas: int) -> int:
-    """A stream in which this grows is not what kills its workers. An agent may write no text for long."""
-    return text_deltas + sum(call.status is ToolStatus.SUCCESS for call in state.tool_calls)
+def _progress(state: StreamState, text_deltas: int) -> tuple[int, ...]:
+    """A stream in which any of these grows is not what kills its workers. It may write no text for long."""
+    results = sum(call.status is ToolStatus.SUCCESS for call in state.tool_calls)
+    return text_deltas, len(state.reasoning), results
 
 
 class _QueueJournal:

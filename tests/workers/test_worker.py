@@ -7,8 +7,10 @@ import time
 import anyio
 import pytest
 
-from streamkit_engine import Done, Source, Status, Text, ToolResult
+from streamkit_engine import Client, Done, Reasoning, Source, Status, Text, ToolResult, Usage
+from streamkit_engine.errors import RateLimited
 from streamkit_engine.journal import Entry
+from streamkit_engine.policies.limits import Applicant
 from streamkit_engine.resume.memo import Key
 from streamkit_engine.workers import Job, Worker
 from streamkit_engine.workers.deliveries import Deliveries
@@ -151,10 +153,6 @@ async def test_rpm_holds_for_all_workers_together(service, redis_url, simulator)
 
 
 async def test_tpm_is_shared_and_settled_and_a_pause_reaches_the_others(redis_url, simulator):
-    from streamkit_engine import Usage
-    from streamkit_engine.errors import RateLimited
-    from streamkit_engine.policies.limits import Applicant
-
     sim = simulator()
     one, other = client(sim, tpm=60_000), client(sim, tpm=60_000)
     async with Worker(redis_url, one), Worker(redis_url, other):
@@ -187,6 +185,29 @@ async def test_a_worker_with_a_bad_key_leaves_the_backlog_to_others(service, red
         async with worker(redis_url, sim, api_key="right-key"):
             found = await results(service, batch)
     assert {id: state.text for id, state in found.items()} == {id: sim.answer(id) for id in batch}
+
+
+async def test_a_pools_workers_share_the_sum_of_its_members_limits(redis_url, simulator):
+    urls = [simulator().url for _ in range(3)]
+    one, other = (Client("openai:any", base_url=urls, api_key="none", rpm=1) for _ in range(2))
+    async with Worker(redis_url, one), Worker(redis_url, other):
+        await one.limits.admit(Applicant())
+        assert 10 < await other.limits.shared.exchange() <= 20
+
+
+async def test_a_worker_that_alone_sees_an_outage_gives_its_streams_back(
+    service, redis_url, simulator, monkeypatch
+):
+    monkeypatch.setattr("streamkit_engine.workers.worker._REPORT_EVERY", 0.05)
+    cut_off, healthy, batch = simulator(), simulator(tokens=5), jobs(12)
+    cut_off.outage(600)
+    await service.submit_many(batch)
+    async with worker(redis_url, cut_off):
+        await until(lambda: len(cut_off.requests) >= len(batch))
+        async with worker(redis_url, healthy):
+            found = await results(service, batch)
+            assert [each.halted for each in await service.workers()] == [None, None]
+    assert {id: state.text for id, state in found.items()} == {id: healthy.answer(id) for id in batch}
 
 
 async def test_with_no_fit_worker_streams_wait_and_say_why_until_the_endpoint_is_back(
@@ -248,7 +269,8 @@ async def test_the_neighbours_of_a_job_that_kills_workers_are_not_blamed(service
     assert 4 <= deaths <= 10
 
 
-async def test_a_tool_that_returns_clears_a_stream_of_earlier_deaths(service, redis_server):
+@pytest.mark.parametrize("progress", [ToolResult("whole", "paid"), Reasoning("Hm")])
+async def test_a_result_or_a_thought_clears_a_stream_of_earlier_deaths(service, redis_server, progress):
     def deaths():
         return redis_server.command("HGET", "streamkit:stream:a", "deaths")
 
@@ -260,7 +282,7 @@ async def test_a_tool_that_returns_clears_a_stream_of_earlier_deaths(service, re
         source.sink.push([ToolResult("cut", error="Outcome unknown")])
         await anyio.sleep(0.2)
         assert deaths() == b"2"
-        source.sink.push([ToolResult("whole", "paid")])
+        source.sink.push([progress])
         await until(lambda: deaths() is None)
 
 
