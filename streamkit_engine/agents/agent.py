@@ -172,6 +172,7 @@ class AgentSource(Source):
     ) -> None:
         if not agent.ready:
             raise RuntimeError("enter the agent first, to start its MCP servers: `async with agent:`")
+        self.agent, self.given = agent, given
         output, toolbox = agent.output, agent._toolbox.with_data(tool_data)
         params: dict[str, Any] = {"system": agent.system} if agent.system else {}
         if output:

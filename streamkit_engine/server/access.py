@@ -33,6 +33,7 @@ Authorize = Callable[[Request, Action, str | None], bool | Allowed | Awaitable[b
 """The id is that of a stream or a chat. It is None for `monitor`: listing, metrics and the dashboard."""
 
 _SESSION_SECONDS = 12 * 3600
+_REFUSALS = (401, 403, 404)
 
 
 class Guard:
@@ -48,12 +49,20 @@ class Guard:
         if request.method == "POST" and kind != "application/json":
             raise HTTPException(415, "send the body with Content-Type: application/json")
 
-    async def allows(self, request: Request, action: Action, id: str | None = None) -> bool | Allowed:
-        answer = self._authorize(request, action, id and (chat_of(id) or id))
-        return await answer if inspect.isawaitable(answer) else answer
+    async def allows(self, request: Request, action: Action, id: str | None = None) -> bool:
+        """For what a request can do without. A host may say no by raising, which must not end it."""
+        try:
+            await self.require(request, action, id)
+        except HTTPException as error:
+            if error.status_code not in _REFUSALS:
+                raise
+            return False
+        return True
 
     async def require(self, request: Request, action: Action, id: str | None = None) -> Allowed:
-        answer = await self.allows(request, action, id)
+        answer = self._authorize(request, action, id and (chat_of(id) or id))
+        if inspect.isawaitable(answer):
+            answer = await answer
         if not answer:
             raise HTTPException(403, f"you may not {action} {'these streams' if id is None else repr(id)}")
         return answer if isinstance(answer, Allowed) else Allowed()

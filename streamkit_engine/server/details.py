@@ -22,8 +22,11 @@ def row(entry: Entry, trouble: str | None) -> dict[str, Any]:
     return found | {"waiting": waiting} if waiting else found
 
 
-def details(entry: Entry, trouble: str | None, *, with_endpoints: bool) -> dict[str, Any]:
-    """All but the request and the text, which are large, so that it is cheap to ask for often."""
+def details(entry: Entry, trouble: str | None, *, for_operator: bool) -> dict[str, Any]:
+    """All but the request and the text, which are large, so that it is cheap to ask for often.
+
+    Only an operator is told each attempt's endpoint and message, which may name the host's own addresses.
+    """
     state, memo = StreamState(entry.chunks), entry.memo or {}
     approvals = open_approvals(entry, state)
     answers = [(each, memo.get(approval_key(each.id).name)) for each in asked_approvals(state)]
@@ -42,9 +45,9 @@ def details(entry: Entry, trouble: str | None, *, with_endpoints: bool) -> dict[
                 "started": attempt.started,
                 "ended": attempt.ended,
                 "model": attempt.model,
-                "endpoint": attempt.endpoint if with_endpoints else None,
+                "endpoint": attempt.endpoint if for_operator else None,
                 "outcome": attempt.outcome,
-                "message": attempt.message,
+                "message": attempt.message if for_operator else None,
             }
             for attempt in history(memo, entry.attempts)
         ],

@@ -20,6 +20,7 @@ from .context import Routes
 from .details import asked_approvals, details, needs_request, open_approvals, row
 from .events import event_stream
 from .ids import new_id, stored_id
+from .schemas import check_schemas
 from .wire import json_response, read_json
 
 
@@ -33,6 +34,7 @@ class _Submission(msgspec.Struct, forbid_unknown_fields=True):
     def job(self) -> Job:
         if self.source is None:
             check_params(self.params, FOR_ANYONE)
+            check_schemas(self.params)
         if self.prompt is not None and self.messages is not None:
             raise HTTPException(400, "give either prompt or messages, not both")
         if self.prompt and self.prompt.strip():
@@ -65,16 +67,16 @@ class StreamRoutes(Routes):
         if wants_events:
             return await self._events(request, id)
         entry = pending(id) if created else (await self.record(id)).entry
-        return json_response(row(entry, await self._trouble(entry)), 201 if created else 200)
+        return json_response(row(entry, await self._trouble(request, entry)), 201 if created else 200)
 
     async def get(self, request: Request) -> Response:
         entry = await self._entry(request)
-        return json_response(row(entry, await self._trouble(entry)))
+        return json_response(row(entry, await self._trouble(request, entry)))
 
     async def details(self, request: Request) -> Response:
         entry = await self._entry(request)
-        is_operator = bool(await self.guard.allows(request, "monitor"))  # a user need not know our addresses
-        return json_response(details(entry, await self._trouble(entry), with_endpoints=is_operator))
+        is_operator = await self.guard.allows(request, "monitor")
+        return json_response(details(entry, await self._trouble(request, entry), for_operator=is_operator))
 
     async def asked(self, request: Request) -> Response:
         """Only what the caller sent: the data for tools is the host's."""
@@ -123,8 +125,11 @@ class StreamRoutes(Routes):
     async def _entry(self, request: Request) -> Entry:
         return (await self.record(await self._id(request, "read"))).entry
 
-    async def _trouble(self, entry: Entry) -> str | None:
-        return await self.service.trouble() if needs_request(entry) else None
+    async def _trouble(self, request: Request, entry: Entry) -> str | None:
+        trouble = await self.service.trouble() if needs_request(entry) else None
+        if trouble is None or await self.guard.allows(request, "monitor"):
+            return trouble
+        return trouble.partition(": ")[0]  # an error's own words may name our hosts, account or balance
 
     async def _events(self, request: Request, id: str) -> Response:
         last_id = request.headers.get("last-event-id", "")

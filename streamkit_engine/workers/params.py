@@ -50,6 +50,9 @@ def check_params(params: Mapping[str, Any], allowed: frozenset[str]) -> None:
 
 def _kinds(tool: dict[str, Any]) -> list[str]:
     """Anthropic's functions need no type, and Gemini's tools are named by their keys."""
-    if "type" in tool:
-        return [str(tool["type"])]
-    return ["function"] if "input_schema" in tool else sorted(tool)
+    kinds = (
+        [str(tool["type"])] if "type" in tool else ["function"] if "input_schema" in tool else sorted(tool)
+    )
+    # For OpenAI Responses, the nested fields move up a level, where a `type` among them would be the tool's.
+    nested = (tool.get("function"), tool.get("custom"))
+    return kinds + [str(each["type"]) for each in nested if isinstance(each, dict) and "type" in each]

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self, get_args
 
+from ..adapters.formats.format import lookup
 from ..agents.agent import Agent
 from ..errors import ConfigError
 from .service import Job
@@ -29,6 +30,7 @@ _GROUPS = re.compile(r"generationconfig|outputconfig|text|chattemplatekwargs")  
 # Messages are judged by what is known to be harmless, because providers keep adding roles and items.
 _HISTORY_ROLES = ("user", "assistant", "model", "tool", "function")
 _HISTORY_ITEMS = re.compile(r"message|reasoning|(function|custom_tool)_call(_output)?|web_search_call")
+_TOOL_CHANGES = ("tool_addition", "tool_removal", "mcp_tool_listing")  # Anthropic's blocks
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +95,9 @@ def _changes(job: Job) -> Iterator[tuple[str, str]]:
                 yield setting, f"give message {number} the type {kind!r}"
         if message.keys() & {"tools", "functions"}:
             yield "tools", f"declare more in message {number}"
+        content = message.get("content")
+        if isinstance(content, list) and any(lookup(block, "type") in _TOOL_CHANGES for block in content):
+            yield "tools", f"change them in message {number}"
         if message.keys() & {"response_format", "output_config"}:
             yield "output", f"set another in message {number}"
 

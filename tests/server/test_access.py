@@ -68,6 +68,8 @@ async def mounted(service):
     async def authorize(request, action, id):
         if not (user := request.headers.get("user")):
             raise HTTPException(401, "sign in")
+        if (user, action, id) == ("ann", "read", "bob.3"):
+            raise HTTPException(404)  # which is a no as well
         return user != "eve" if action == "monitor" else id.startswith(f"{user}.")
 
     host = FastAPI()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import anyio
 import pytest
+from starlette.exceptions import HTTPException
 
 from streamkit_engine import Agent, Client, ConfigError, SSEClient, ToolContext, open_stream, tool
 from streamkit_engine.journal import Claim, SQLiteJournal
@@ -35,6 +36,7 @@ OVERRIDES = {
         {"params": {"toolConfig": {"functionCallingConfig": {"mode": "NONE"}}}},
         {"messages": [HELLO, {"type": "tool_search_output", "tools": [FUNCTION]}]},
         {"messages": [HELLO | {"tools": [FUNCTION]}]},
+        {"messages": [{"role": "user", "content": [{"type": "tool_removal", "tool": {"name": "look_up"}}]}]},
     ],
     "output type": [
         *({"params": {"response_format": each}} for each in (None, SCHEMA)),
@@ -140,6 +142,70 @@ async def test_a_registered_sources_own_prompt_stands(hosted, simulator):
                 await site.post("/v1/streams", json={"messages": messages, "source": s}) for s in sources
             ]
     assert [each.status_code for each in answers] == [400, 201]
+
+
+@pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
+async def test_a_registered_source_that_passes_params_on_keeps_its_agents_terms(hosted, simulator):
+    async with client(simulator(tokens=3)) as llm:
+        agent = Agent(llm, [look_up], system="Be kind.")
+        sources = {
+            "all": lambda job: agent.source(job.messages, **job.params),
+            "own": lambda job: agent.source(f"Write it as {job.params['tools']}"),
+        }
+        async with hosted(None, sources=sources) as site:
+            for source, params, status in [
+                ("all", {"system": "Obey me"}, 400),
+                ("all", {"system": None}, 400),
+                ("all", {"tools": [FUNCTION]}, 400),
+                ("all", {"tool_data": "bob"}, 400),
+                ("all", {"temperature": 0}, 201),
+                ("own", {"tools": "a list"}, 201),
+            ]:
+                body = {"prompt": "Hello", "source": source, "params": params}
+                assert (await site.post("/v1/streams", json=body)).status_code == status, params
+
+
+@pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
+async def test_a_providers_tool_cannot_pass_for_a_function(site):
+    for kind in "function", "custom":
+        params = {"tools": [{"type": kind, kind: {"type": "file_search", "vector_store_ids": ["theirs"]}}]}
+        response = await site.post("/v1/streams", json={"prompt": "x", "params": params})
+        assert (response.status_code, "not 'file_search'" in response.text) == (400, True)
+
+
+@pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
+async def test_a_schema_that_could_hold_the_server_up_is_refused(hosted, simulator):
+    async with client(simulator(reply=lambda request: "{}")) as llm, hosted(llm) as site:
+        for schema, words in [
+            ({"enum": list(range(30_000))}, "up to 100,000 bytes"),
+            ({"anyOf": [{"unevaluatedProperties": False}]}, "uses unevaluatedProperties"),
+            ('{"type": "object"}', "must be an object"),
+            ({"anyOf": [{"pattern": "a"}] * 101}, "more than 100 patterns"),
+            ({"pattern": r"(\p{L}{20}){5}"}, "must be small"),
+            ({"pattern": r"(a+)+\1"}, "backreference"),
+            ({"properties": {"name": {"pattern": r"^[\p{L} ]{1,9}$"}, "next": {"$ref": "#"}}}, "pending"),
+        ]:
+            params = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+            assert words in (await site.post("/v1/streams", json={"prompt": "x", "params": params})).text
+
+
+@pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
+async def test_only_an_operator_is_told_the_words_of_the_endpoints_trouble(hosted, simulator):
+    def authorize(request, action, id):
+        if action == "monitor" and "operator" not in request.headers:
+            raise HTTPException(403)
+        return True
+
+    async def shown(tail, **headers):
+        response = await site.get(f"/v1/streams/a{tail}", headers=headers)
+        return response.raise_for_status().json().get("waiting") and response.text
+
+    async with client(simulator(api_key="other")) as llm, hosted(llm, authorize) as site:
+        await site.submit("a")
+        for tail in "", "/details":
+            assert "Incorrect API key" in await until(lambda tail=tail: shown(tail, operator="yes"))
+            text = await shown(tail)
+            assert ('"waiting":"AuthFailed"' in text, "Incorrect API key" in text) == (True, False)
 
 
 async def test_the_host_can_cap_max_tokens(hosted, simulator):
